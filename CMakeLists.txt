@@ -1,0 +1,61 @@
+cmake_minimum_required(VERSION 3.24)
+project(instep VERSION 0.1.0 LANGUAGES CXX)
+
+option(INSTEP_BUILD_PYTHON "Build the Python extension" ON)
+option(INSTEP_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)
+option(INSTEP_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env
+      CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>)
+endif()
+
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${INSTEP_WERROR}>:-Werror>)
+
+include(cmake/Dependencies.cmake)
+
+function(instep_sources variable)
+  list(TRANSFORM ARGN REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/src/instep/\\1/*.cpp")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
+  set(${variable} ${sources} PARENT_SCOPE)
+endfunction()
+
+# The layers that know nothing of PyTorch.
+instep_sources(xla_sources base pjrt hlo)
+add_library(instep_xla OBJECT ${xla_sources})
+target_include_directories(instep_xla PUBLIC src)
+target_link_libraries(instep_xla PUBLIC xla::headers ${CMAKE_DL_LIBS})
+
+# All that needs no Python.
+instep_sources(torch_sources graph lower device transport collective parallel cpu)
+add_library(instep SHARED ${torch_sources})
+target_link_libraries(instep PUBLIC instep_xla torch::cpu)
+target_compile_options(instep PRIVATE -fopenmp-simd -fno-math-errno -fno-semantic-interposition)
+target_precompile_headers(instep PRIVATE <ATen/core/Tensor.h> <torch/library.h>)
+
+if(INSTEP_BUILD_PYTHON)
+  instep_sources(binding_sources bindings)
+  Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
+  target_link_libraries(_C PRIVATE instep torch::python)
+  target_compile_options(_C PRIVATE -O1)
+  target_compile_definitions(_C PRIVATE INSTEP_VERSION="${PROJECT_VERSION}")
+  target_precompile_headers(_C PRIVATE src/instep/bindings/bindings.h)
+  set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
+  install(TARGETS instep _C LIBRARY DESTINATION instep)
+endif()
+
+if(INSTEP_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

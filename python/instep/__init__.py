@@ -1,0 +1,48 @@
+"""Train PyTorch models on many XLA devices. Importing this makes `xla` a PyTorch device."""
+
+from instep import _backend, _framework, _step
+from instep._collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    barrier,
+    broadcast,
+    global_mean,
+    permute,
+    reduce_scatter,
+)
+from instep._job import device, metrics, ordinal, sync, world_size
+from instep._launch import launch
+from instep._loader import loader
+from instep._mesh import Mesh
+from instep._native import VERSION as __version__  # noqa: N811
+from instep._parallel import assert_replicas_equal, no_sync, parallelize
+from instep._report import ReplicaError
+
+__all__ = [
+    "Mesh",
+    "ReplicaError",
+    "__version__",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "assert_replicas_equal",
+    "barrier",
+    "broadcast",
+    "device",
+    "global_mean",
+    "launch",
+    "loader",
+    "metrics",
+    "no_sync",
+    "ordinal",
+    "parallelize",
+    "permute",
+    "reduce_scatter",
+    "sync",
+    "world_size",
+]
+
+_framework.install()
+_step.install()
+_backend.install()

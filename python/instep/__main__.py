@@ -1,0 +1,5 @@
+import sys
+
+from instep._cli import main
+
+sys.exit(main())

@@ -1,0 +1,50 @@
+"""The `instep` command."""
+
+import argparse
+import functools
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+
+from instep import _processes
+from instep._launch import check_job
+from instep._native import VERSION
+from instep._report import ReplicaError, pack, raise_first_cause
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="instep", description="Train PyTorch models on many XLA devices."
+    )
+    parser.add_argument("--version", action="version", version=f"instep {VERSION}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "Run a script on several replicas, one process each."
+    run = commands.add_parser("run", help=summary, description=summary)
+    run.add_argument("--replicas", type=int, metavar="N", help="how many (default: 1)")
+    run.add_argument("--platform", help="where they run (default: cpu)")
+    run.add_argument("script", help="the Python file that each replica runs")
+    run.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments").required = False
+    options = parser.parse_args(arguments)
+
+    try:
+        count = check_job(options.replicas, options.platform)
+        if not os.path.isfile(options.script):
+            raise ValueError(f"There is no file {options.script}.")
+    except (ValueError, RuntimeError) as error:
+        run.exit(2, f"instep: {error}\n")
+    work = pack(functools.partial(_run_script, options.script, options.args), "xla")
+    try:
+        raise_first_cause(_processes.run(work, count, role="script"))
+    except ReplicaError as error:
+        print(f"instep: {error}", file=sys.stderr)
+        return error.status
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _run_script(path: str, args: list[str]) -> None:
+    sys.argv = [path, *args]
+    sys.path[0] = os.path.dirname(os.path.realpath(path))
+    runpy.run_path(path, run_name="__main__")

@@ -1,0 +1,115 @@
+"""This replica's place in its job: joining it, asking about it and leaving it."""
+
+import atexit
+import datetime
+import os
+import socket
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from instep._native import VERSION, check_platform, core
+
+
+def device() -> torch.device:
+    """This replica's device."""
+    ensure_joined()
+    return torch.device("xla", core.current_index())
+
+
+def ordinal() -> int:
+    """This replica's number, from 0."""
+    return int(os.environ["RANK"]) if _is_yet_to_join() else core.ordinal()
+
+
+def world_size() -> int:
+    """The number of replicas in the job."""
+    return int(os.environ["WORLD_SIZE"]) if _is_yet_to_join() else core.world_size()
+
+
+def sync(wait: bool = False) -> None:
+    """Ends the step: launches all that has been recorded. With `wait`, returns once it has run."""
+    core.sync(wait)
+
+
+def metrics() -> dict[str, Any]:
+    """Counts of what this replica's device has done, such as "compilations" and "fallbacks"."""
+    return core.metrics()
+
+
+def is_thread_replica() -> bool:
+    return core.current_index() != 0
+
+
+def _is_yet_to_join() -> bool:
+    """Whether a launcher has described a job, in torchrun's variables, that is not joined yet."""
+    return not core.has_joined() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def ensure_joined() -> None:
+    """Joining waits for the first need, since a data loader's workers inherit the variables."""
+    if core.has_joined():
+        return
+    check_platform(None)
+    if _is_yet_to_join():
+        timeout = datetime.timedelta(seconds=core.timeout())
+        join(*next(dist.rendezvous("env://", timeout=timeout)))
+
+
+def join(store: dist.Store, rank: int, size: int) -> None:
+    # torchrun keeps its store when it restarts the workers.
+    store = dist.PrefixStore(f"instep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    node = os.environ.get("GROUP_RANK", "")
+    core.join(store, rank, size, node, VERSION, lambda: _connect_hosts(store, rank, size))
+
+
+def _connect_hosts(store: dist.Store, rank: int, size: int) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    # A heartbeat ends each of Gloo's waits, so this bounds the connecting alone.
+    options._timeout = datetime.timedelta(seconds=max(core.timeout(), 120))
+    options._threads = 1
+    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
+        options._devices = [gloo.create_device(interface=interfaces.split(",")[0])]
+    elif master := os.environ.get("MASTER_ADDR"):
+        options._devices = [gloo.create_device(hostname=_address_towards(master))]
+    else:
+        options._devices = [gloo.create_default_device()]
+    return gloo(dist.PrefixStore("gloo", store), rank, size, options)
+
+
+def _address_towards(host: str) -> str:
+    """This host's address on the route to another. A host's own name often resolves to loopback."""
+    family, _, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # Chooses a route, and sends nothing.
+        return str(probe.getsockname()[0])
+
+
+def finish() -> None:
+    """Runs what peers may still need, and raises if work that nobody read has failed."""
+    if core.is_started():
+        core.finish()
+
+
+def abandon(error: BaseException) -> None:
+    """Makes the peers raise, with this error as the cause."""
+    if core.is_started():
+        reason = f"Replica {ordinal()} raised {type(error).__name__}: {error}"
+        core.abandon(core.current_index(), reason.encode(errors="replace").decode())
+
+
+@atexit.register
+def _leave_at_exit() -> None:
+    uncaught = getattr(sys, "last_value", None)
+    if uncaught is not None:
+        abandon(uncaught)
+        return
+    try:
+        finish()
+    except (Exception, KeyboardInterrupt) as error:
+        print(f"instep: work that was still running at exit failed: {error}", file=sys.stderr)
+        core.fail_at_exit()
+        abandon(error)

@@ -1,0 +1,61 @@
+"""Runs a function on several replicas."""
+
+import functools
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from instep import _job, _processes, _threads
+from instep._native import check_platform, core
+from instep._report import pack, raise_first_cause, unpack
+
+T = TypeVar("T")
+
+# Each is a process or a thread with a whole PyTorch in it, so more is surely a slip.
+MOST_REPLICAS = 256
+
+
+def launch(
+    fn: Callable[..., T],
+    args: Sequence[Any] = (),
+    replicas: int | None = None,
+    platform: str | None = None,
+    threads: bool = False,
+) -> list[T]:
+    """Calls `fn(*args)` on each replica, and returns the results by ordinal.
+
+    Each replica gets its own copy of `fn` and `args`, and device tensors in a result come back on
+    the CPU. If one replica fails, the rest are stopped and ReplicaError gives its traceback.
+    """
+    count = check_job(replicas, platform)
+    if not callable(fn):
+        raise TypeError(f"launch takes a function, not {fn!r:.80}. Pass its arguments as args.")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, not {type(args).__name__}. Write args=(value,).")
+    try:
+        work = pack(functools.partial(fn, *args), "xla")
+    except (pickle.PicklingError, TypeError) as error:
+        raise TypeError(
+            f"launch cannot copy the function or its arguments to the replicas: {error}. "
+            "Make that object inside the function."
+        ) from error
+    reports = (_threads if threads else _processes).run(work, count)
+    raise_first_cause(reports)
+    return [unpack(report.result) if report and report.result else None for report in reports]  # type: ignore[misc]
+
+
+def check_job(replicas: int | None, platform: str | None) -> int:
+    """Returns the number of replicas."""
+    check_platform(platform)
+    core.timeout()
+    if _job.world_size() > 1 or os.environ.get(_processes.ROLE) == "function":
+        raise RuntimeError(
+            "This is already a replica, so it cannot launch more. Run a script that calls "
+            "instep.launch with plain python, and not when its module is imported."
+        )
+    if replicas is None:
+        return 1
+    if not isinstance(replicas, int) or not 1 <= replicas <= MOST_REPLICAS:
+        raise ValueError(f"replicas must be from 1 to {MOST_REPLICAS}, not {replicas!r}.")
+    return replicas

@@ -1,0 +1,58 @@
+"""Replicas arranged along named axes."""
+
+import math
+from dataclasses import dataclass
+
+from instep import _job
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some replicas, by their ordinals in the order of their ranks."""
+
+    ordinals: tuple[int, ...]
+    rank: int
+
+    @property
+    def size(self) -> int:
+        return len(self.ordinals)
+
+
+class Mesh:
+    """All the job's replicas as a grid, such as `Mesh(data=2, tensor=2)`.
+
+    The last axis varies fastest. `mesh["data"]` is the group of replicas that differ from this one
+    along that axis alone.
+    """
+
+    def __init__(self, **axes: int) -> None:
+        for name, size in axes.items():
+            if not isinstance(size, int) or size < 1:
+                raise ValueError(f"Mesh: {name} must be a positive integer, not {size!r}.")
+        self.axes = dict(axes)
+        places, replicas = math.prod(axes.values()), _job.world_size()
+        if places != replicas:
+            raise ValueError(
+                f"{self} has {places} places, but the job has {replicas} "
+                f"replica{'s' * (replicas != 1)}. Start it with `instep run --replicas {places}`, "
+                "or size the mesh with instep.world_size()."
+            )
+
+    def __getitem__(self, axis: str) -> Group:
+        if axis not in self.axes:
+            raise KeyError(f"{self} has no axis {axis!r}.")
+        sizes = list(self.axes.values())
+        stride = math.prod(sizes[list(self.axes).index(axis) + 1 :])
+        rank = _job.ordinal() // stride % self.axes[axis]
+        first = _job.ordinal() - rank * stride
+        return Group(tuple(first + i * stride for i in range(self.axes[axis])), rank)
+
+    def __repr__(self) -> str:
+        return f"Mesh({', '.join(f'{name}={size}' for name, size in self.axes.items())})"
+
+
+def group_along(mesh: Mesh, axis: str) -> Group:
+    """An axis that a mesh lacks has size 1."""
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"Expected an instep.Mesh, such as Mesh(data=2), not {mesh!r}.")
+    return mesh[axis] if axis in mesh.axes else Group((_job.ordinal(),), 0)

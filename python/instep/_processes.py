@@ -1,0 +1,165 @@
+"""Replicas as processes: starts them, watches them and leaves none behind."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+import torch.distributed as dist
+
+from instep._cores import divide_cores
+from instep._report import Report
+
+# Tells a replica what it runs: "function" or "script".
+ROLE = "INSTEP_REPLICA"
+
+_POLL_SECONDS = 0.01
+# For a replica's own `finally` blocks, before it is killed.
+_GRACE_SECONDS = 3.0
+
+
+def run(work: bytes, count: int, role: str = "function") -> list[Report | None]:
+    """Returns each replica's report, or None for one that was stopped for another's failure."""
+    with contextlib.ExitStack() as stack:
+        port = stack.enter_context(_serve_store())
+        orders = stack.enter_context(_anonymous_file())
+        pickle.dump((sys.path, sys.argv, work), orders)
+        orders.flush()
+        replicas: list[_Replica] = []
+        stack.enter_context(_forward_sigterm(replicas))
+        stop_signal = signal.SIGTERM
+        try:
+            for ordinal, cores in enumerate(divide_cores(count)):
+                environment = _environment(ordinal, count, port, len(cores)) | {ROLE: role}
+                replicas.append(_Replica(orders, stack.enter_context(_anonymous_file()), environment, cores))
+            while not _is_over([replica.process.poll() for replica in replicas]):
+                time.sleep(_POLL_SECONDS)
+            return [replica.report() for replica in replicas]
+        except KeyboardInterrupt:
+            stop_signal = signal.SIGINT
+            raise
+        finally:
+            _stop(replicas, stop_signal)
+
+
+class _Replica:
+    def __init__(
+        self, orders: IO[bytes], mailbox: IO[bytes], environment: dict[str, str], cores: set[int]
+    ) -> None:
+        self._mailbox = mailbox
+        files = orders.fileno(), mailbox.fileno()
+        warnings = [f"-W{option}" for option in sys.warnoptions]
+        self.process = subprocess.Popen(
+            [sys.executable, *warnings, "-c", _BOOTSTRAP, *map(str, (os.getpid(), *files))],
+            env=environment,
+            pass_fds=files,
+            # Its own group, so that its data loaders can be stopped with it.
+            start_new_session=True,
+        )
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(self.process.pid, cores)  # Long before it has any threads.
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+    def report(self) -> Report | None:
+        status = self.process.poll()
+        descriptor = self._mailbox.fileno()
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):
+            with open(f"/proc/self/fd/{descriptor}", "rb") as file:
+                report: Report = pickle.load(file)
+            if report.failure or not status:
+                return report
+        if not status:
+            return None
+        if status > 0:
+            return Report(failure=f"exited with status {status}.", status=status)
+        hint = " The kernel does that when memory runs out." * (status == -signal.SIGKILL)
+        return Report(failure=f"was killed by {signal.Signals(-status).name}.{hint}", status=128 - status)
+
+
+# It asks to die with the launcher before it spends seconds on importing PyTorch. It drops the working
+# folder from the path, where a file of the user's could hide a module.
+_BOOTSTRAP = """\
+import sys
+sys.path = [folder for folder in sys.path if folder]
+import ctypes, os, signal
+ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+if os.getppid() == int(sys.argv[1]):
+    try:
+        from instep._replica import main
+    except KeyboardInterrupt:
+        sys.exit(130)
+    main(int(sys.argv[2]), int(sys.argv[3]))
+"""
+
+
+def _is_over(statuses: Sequence[int | None]) -> bool:
+    return any(statuses) or None not in statuses
+
+
+def _stop(replicas: Sequence[_Replica], number: int) -> None:
+    unfinished = [replica for replica in replicas if replica.process.poll() != 0]
+    try:
+        for replica in unfinished:
+            replica.signal(number)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while time.monotonic() < deadline and None in [each.process.poll() for each in unfinished]:
+            time.sleep(_POLL_SECONDS)
+    finally:
+        for replica in unfinished:
+            replica.signal(signal.SIGKILL)
+            replica.process.wait()
+
+
+def _environment(ordinal: int, count: int, port: int, cores: int) -> dict[str, str]:
+    """torchrun's variables, so that one way of joining serves every launcher."""
+    return {"OMP_NUM_THREADS": str(cores), **os.environ} | {
+        "RANK": str(ordinal),
+        "LOCAL_RANK": str(ordinal),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
+
+
+@contextlib.contextmanager
+def _serve_store() -> Iterator[int]:
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    try:
+        yield port
+    finally:
+        del store
+
+
+def _anonymous_file() -> IO[bytes]:
+    return open(os.memfd_create("instep"), "w+b")
+
+
+@contextlib.contextmanager
+def _forward_sigterm(replicas: Sequence[_Replica]) -> Iterator[None]:
+    """A scheduler's notice reaches the replicas, which may want to save before they end."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda *_: [each.process.terminate() for each in replicas])
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,0 +1,100 @@
+"""How a replica's work ends, and how its launcher hears of it."""
+
+import io
+import os
+import pickle
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from instep import _job
+
+
+class ReplicaError(RuntimeError):
+    """A replica failed. The message holds its traceback."""
+
+    def __init__(self, message: str, ordinal: int, status: int = 1) -> None:
+        super().__init__(message)
+        self.ordinal = ordinal
+        self.status = status
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.ordinal, self.status)
+
+
+@dataclass
+class Report:
+    # Pickled, so that a report can be read even if the result cannot.
+    result: bytes | None = None
+    # Follows "Replica 2 ".
+    failure: str | None = None
+    status: int = 0
+    # Whether it failed in a collective, which is often for another replica's fault.
+    may_be_secondary: bool = False
+
+
+def run_and_report(work: Callable[[], Any], deliver: Callable[[Report], None]) -> None:
+    """Runs a replica's work to its end. A failure is delivered before it makes the peers fail."""
+    try:
+        try:
+            result = work()
+        except SystemExit as request:
+            if request.code not in (None, 0):
+                raise
+            result = None
+        report = Report(result=pack(result, "cpu"))
+        _job.finish()
+        deliver(report)
+    except BaseException as error:
+        deliver(_describe(error))
+        _job.abandon(error)
+
+
+def _describe(error: BaseException) -> Report:
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, int):
+            return Report(failure=f"exited with status {error.code}.", status=error.code)
+        return Report(failure=f"stopped: {error.code}", status=1)
+    frames = error.__traceback__
+    launcher = os.path.dirname(__file__), "<frozen runpy>"
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(launcher):
+        frames = frames.tb_next
+    lines = "".join(traceback.format_exception(type(error), error, frames))
+    secondary = isinstance(error, dist.DistError)
+    return Report(failure=f"raised:\n{lines.rstrip()}", status=1, may_be_secondary=secondary)
+
+
+def raise_first_cause(reports: Sequence[Report | None]) -> None:
+    failed = [(i, report) for i, report in enumerate(reports) if report and report.failure]
+    if failed:
+        ordinal, report = min(failed, key=lambda entry: entry[1].may_be_secondary)
+        raise ReplicaError(f"Replica {ordinal} {report.failure}", ordinal, report.status)
+
+
+def pack(value: Any, device: str) -> bytes:
+    """Pickles `value`, functions from a notebook included. Device tensors arrive on `device`."""
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, item: Any) -> Any:
+            if not isinstance(item, torch.Tensor) or not item.is_xla:
+                return super().reducer_override(item)
+            is_parameter = isinstance(item, torch.nn.Parameter)
+            return _place, (item.detach().cpu(), device, is_parameter, item.requires_grad and item.is_leaf)
+
+    with io.BytesIO() as file:
+        Pickler(file).dump(value)
+        return file.getvalue()
+
+
+def unpack(data: bytes) -> Any:
+    return pickle.loads(data)
+
+
+def _place(data: torch.Tensor, device: str, is_parameter: bool, requires_grad: bool) -> torch.Tensor:
+    data = data.to(device)
+    return torch.nn.Parameter(data, requires_grad) if is_parameter else data.requires_grad_(requires_grad)

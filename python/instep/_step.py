@@ -1,0 +1,79 @@
+"""Ends the step after `optimizer.step()`, and readies a data-parallel model for it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from instep._collectives import all_reduce
+from instep._mesh import Group
+from instep._native import core
+from instep._parallel import reducers_of
+
+# The code of the wrapper that PyTorch puts around every optimizer's `step`.
+_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def install() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _stepping_optimizers() -> Iterator[Optimizer]:
+    """Those with device parameters whose `step` is running, innermost first.
+
+    They are read off the stack: a count of our own would be wrong after a `step` that raised.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is _STEP_WRAPPER:
+            optimizer = frame.f_locals["self"]
+            if any(parameter.is_xla for parameter in _parameters(optimizer)):
+                yield optimizer
+        frame = frame.f_back
+
+
+def _before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    reducers = reducers_of(_parameters(optimizer))
+    for reducer in reducers:
+        reducer.reduce()  # In case every backward pass was under `no_sync`.
+    if not reducers or not _needs_closure(type(optimizer)):
+        return None
+    group = reducers[0].group
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": _with_mean_loss(kwargs["closure"], group)}
+    if len(args) > 1:
+        return (args[0], _with_mean_loss(args[1], group), *args[2:]), kwargs
+    return None
+
+
+@functools.cache
+def _needs_closure(kind: type[Optimizer]) -> bool:
+    """Such an optimizer, LBFGS for one, branches on the loss, so replicas must see the same."""
+    closure = inspect.signature(kind.step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def _with_mean_loss(closure: Callable[[], Any], group: Group) -> Callable[[], Any]:
+    def mean_loss() -> torch.Tensor:
+        return all_reduce(torch.as_tensor(closure()).detach(), "mean", group)
+
+    return mean_loss
+
+
+def _after_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+    if core.is_started() and list(_stepping_optimizers()) == [optimizer]:
+        core.sync(False)

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace instep::bindings {
+
+// For a function that may wait, or record: it releases the interpreter's lock, and turns PyTorch's
+// errors and warnings into Python's.
+template <class Function>
+auto unlocked(Function&& function) {
+  return torch::wrap_pybind_function_no_gil(std::forward<Function>(function));
+}
+
+// Makes the core report Python's lines and obey Python's signals. Code under the `libraries` folders is
+// not the user's.
+void install_python_host(std::vector<std::string> libraries);
+
+void bind_device(pybind11::module_& module);
+void bind_collectives(pybind11::module_& module);
+
+}  // namespace instep::bindings

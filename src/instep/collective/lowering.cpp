@@ -1,0 +1,108 @@
+#include "instep/collective/lowering.h"
+
+#include <torch/csrc/jit/frontend/function_schema_parser.h>
+
+#include "instep/collective/native.h"
+#include "instep/device/op.h"
+#include "instep/hlo/custom_call.h"
+
+namespace instep::collective {
+namespace {
+
+using namespace lower;
+
+// Emits the calls into the transport, each after the one before.
+class Transport {
+ public:
+  // The replica and the line are inputs, so that all replicas and call sites share one program.
+  Transport(const Collective& collective, const Values& inputs, const Number& replica, const Number& line)
+      : collective_(collective),
+        description_(collective.describe(types_of(inputs))),
+        site_(concatenate({reshape(replica.to(DType::kI64), {1}), reshape(line.to(DType::kI64), {1})}, 0)) {}
+
+  Values call(Kind kind, const Values& inputs, const std::vector<Type>& outputs, bool in_place) const {
+    CustomCall call{.target = "instep.collective",
+                    .operands = {context().token(), site_},
+                    .results = {kTokenType},
+                    .attributes = {{"kind", static_cast<int64_t>(kind)},
+                                   {"op", static_cast<int64_t>(collective_.op)},
+                                   {"members", collective_.group},
+                                   {"route", collective_.route},
+                                   {"description", description_}},
+                    .has_side_effect = true};
+    call.operands.insert(call.operands.end(), inputs.begin(), inputs.end());
+    call.results.insert(call.results.end(), outputs.begin(), outputs.end());
+    for (int i = 0; in_place && i < std::ssize(outputs); ++i) call.in_place[i + 1] = i + 2;
+    Values results = call.emit(context());
+    context().set_token(results[0]);
+    results.erase(results.begin());
+    return results;
+  }
+
+ private:
+  const Collective& collective_;
+  std::string description_;
+  Value site_;
+};
+
+Values through_transport(const Collective& collective, const Transport& transport, const Values& inputs) {
+  if (collective.kind == Kind::kExchange) return transport.call(collective.kind, inputs, collective.received, false);
+  Values sent;
+  std::vector<Type> arrived;
+  for (Value x : inputs) {
+    arrived.push_back(collective.arrived_type(x.type()));
+    if (collective.splits()) {
+      Shape shape = x.shape();
+      shape[collective.split_dim] /= std::ssize(collective.group);
+      shape.insert(shape.begin() + collective.split_dim, std::ssize(collective.group));
+      x = move_dim(reshape(x, shape), collective.split_dim, 0);
+    }
+    sent.push_back(x);
+  }
+  Values results = transport.call(collective.kind, sent, arrived, types_of(sent) == arrived);
+  for (size_t i = 0; collective.joins() && i < results.size(); ++i) {
+    results[i] = reshape(move_dim(results[i], 0, collective.join_dim), collective.output_type(inputs[i].type()).shape);
+  }
+  return results;
+}
+
+// XLA's CPU runtime aborts the process if a peer is late or differs, and reorders collectives that
+// do not depend on each other. So each native op waits for a barrier in which the calls are compared,
+// and the next barrier waits for the op.
+Values natively(const Collective& collective, const Transport& transport, const Values& inputs, int64_t ordinal, int64_t devices) {
+  Values results;
+  for (const Value input : inputs) {
+    const Value admitted = transport.call(Kind::kBarrier, {input}, {input.type()}, true)[0];
+    const Value result = results.emplace_back(native_collective(collective, admitted, ordinal, devices));
+    const CustomCall after{.target = "instep.after", .operands = {context().token(), result}, .results = {kTokenType}, .has_side_effect = true};
+    context().set_token(after.emit(context())[0]);
+  }
+  return results;
+}
+
+// `devices` is the number that share the replica's client, or zero if they are processes.
+Values lower_collective(const Values& inputs, const std::string& name, const std::vector<int64_t>& encoded,
+                        int64_t ordinal, int64_t devices, const Number& replica, const Number& line) {
+  Collective collective = Collective::decode(encoded);
+  collective.name = name;
+  const Transport transport(collective, inputs, replica, line);
+  return has_native_form(collective, devices) ? natively(collective, transport, inputs, ordinal, devices)
+                                              : through_transport(collective, transport, inputs);
+}
+
+}  // namespace
+
+Tensors record(const Collective& collective, const Tensors& inputs, const Replica& replica) {
+  static const auto* schema = new c10::FunctionSchema(torch::jit::parseSchema(
+      "instep::collective(Tensor[] inputs, str name, int[] encoded, int ordinal, int devices, "
+      "int replica, int line, Device device) -> Tensor[]"));
+  static auto* op = new device::Op(lowering_of(lower_collective));
+  const bool is_native = replica.shares_client();
+  torch::jit::Stack stack{inputs, collective.name, collective.encode(), is_native ? replica.ordinal() : 0,
+                          is_native ? replica.size() : 0, static_cast<int64_t>(replica.index()),
+                          reinterpret_cast<int64_t>(collective.line), replica.device().id()};
+  TORCH_INTERNAL_ASSERT(op->record(*schema, stack) == device::Op::Result::kRecorded);
+  return stack[0].toTensorVector();
+}
+
+}  // namespace instep::collective

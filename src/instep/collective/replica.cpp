@@ -1,0 +1,82 @@
+#include "instep/collective/replica.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+namespace instep::collective {
+namespace {
+
+std::string words_of(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const c10::Error& error) {
+    return error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+}  // namespace
+
+Replica& Replica::at(c10::DeviceIndex index) {
+  static auto* replicas = [] {
+    auto* all = new std::array<Replica, device::Device::kMostDevices + 1>;
+    for (size_t i = 0; i < all->size(); ++i) (*all)[i].index_ = static_cast<c10::DeviceIndex>(i);
+    return all;
+  }();
+  return (*replicas)[index < 0 ? device::current_index() : index];
+}
+
+Replica& Replica::of(const at::Tensor& tensor) {
+  return tensor.is_xla() ? at(tensor.device().index()) : current();
+}
+
+void Replica::join(std::shared_ptr<transport::Peers> peers, bool shares_client) {
+  peers_ = std::move(peers);
+  shares_client_ = shares_client;
+  // Peers would wait for ever for the collectives of a step that did not run. If a collective was
+  // what failed, the transport's own error is the one to report.
+  device().executor().on_effect_failure([peers = peers_](std::exception_ptr failure) {
+    try {
+      peers->check();
+    } catch (const c10::DistBackendError&) {
+      return std::current_exception();
+    }
+    peers->fail(text("A step failed on replica ", peers->ordinal(), ": ", words_of(failure)));
+    return failure;
+  });
+}
+
+void Replica::finish() {
+  run_deferred();
+  device().executor().launch_effects();
+  device().executor().wait();
+  if (peers_) peers_->leave();
+}
+
+void Replica::abandon(const std::string& reason) {
+  deferred = nullptr;
+  if (peers_) peers_->fail(reason);
+  device().executor().discard_effects();
+}
+
+void Replica::run_deferred() {
+  if (deferred) std::exchange(deferred, nullptr)();
+}
+
+Group resolve(const Group& group, const Replica& replica, std::string_view call) {
+  if (group.empty()) return hlo::dim_range(0, replica.size());
+  const std::set distinct(group.begin(), group.end());
+  TORCH_CHECK_VALUE(distinct.size() == group.size() && *distinct.begin() >= 0 && *distinct.rbegin() < replica.size(),
+                    call, ": the group [", join(group), "] must list distinct ordinals from 0 to ", replica.size() - 1, ".");
+  TORCH_CHECK_VALUE(distinct.contains(replica.ordinal()), call, ": replica ", replica.ordinal(),
+                    " is not in the group [", join(group), "]. Only its members may call.");
+  return group;
+}
+
+int64_t rank_in(const Group& resolved, const Replica& replica) {
+  return std::ranges::find(resolved, replica.ordinal()) - resolved.begin();
+}
+
+}  // namespace instep::collective

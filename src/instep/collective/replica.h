@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "instep/device/device.h"
+#include "instep/transport/peers.h"
+
+namespace instep::collective {
+
+// A device's place in a job. It hangs off the device, not the thread, because autograd runs backward
+// on threads of its own.
+class Replica {
+ public:
+  // A negative index means the current device. One that has joined no job is alone in its own.
+  static Replica& at(c10::DeviceIndex index);
+  static Replica& current() { return at(-1); }
+  // For a CPU tensor, the current one.
+  static Replica& of(const at::Tensor& tensor);
+
+  // With `shares_client`, every member is a device of one client, in the order of the ordinals.
+  void join(std::shared_ptr<transport::Peers> peers, bool shares_client);
+  // Runs the collectives that are still recorded, waits for the device, and tells the peers.
+  void finish();
+  // Tells the peers, so that they raise at once and with this reason.
+  void abandon(const std::string& reason);
+
+  c10::DeviceIndex index() const { return index_; }
+  device::Device& device() const { return device::Device::at(index_); }
+  int ordinal() const { return peers_ ? peers_->ordinal() : 0; }
+  int size() const { return peers_ ? peers_->size() : 1; }
+  bool has_peers() const { return peers_ != nullptr; }
+  transport::Peers& peers() const { return *peers_; }
+  bool shares_client() const { return shares_client_; }
+
+  // Sends and receives that were started but not yet recorded. It runs before any other collective.
+  std::function<void()> deferred;
+  void run_deferred();
+
+ private:
+  c10::DeviceIndex index_ = 0;
+  std::shared_ptr<transport::Peers> peers_;
+  bool shares_client_ = false;
+};
+
+// Some replicas, by their ordinals in the order of their ranks. Empty stands for all.
+using Group = std::vector<int64_t>;
+
+// Spells out an empty group, and checks that the replica may use it in `call`.
+Group resolve(const Group& group, const Replica& replica, std::string_view call);
+int64_t rank_in(const Group& resolved, const Replica& replica);
+
+}  // namespace instep::collective

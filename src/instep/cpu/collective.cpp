@@ -1,0 +1,40 @@
+// Where a compiled program meets its peers. collective/lowering.cpp emits these calls.
+
+#include "instep/collective/replica.h"
+#include "instep/cpu/handler.h"
+#include "instep/transport/algorithms.h"
+
+namespace instep::cpu {
+namespace {
+
+transport::Buffer buffer_of(const xla::ffi::AnyBuffer& buffer) {
+  return {dtype_of(buffer), static_cast<std::byte*>(buffer.untyped_data()), static_cast<int64_t>(buffer.element_count())};
+}
+
+// The operands are a token, the replica and the line, and the inputs. The results are a token and the
+// outputs.
+void collective(const Invocation& call) {
+  const auto* site = static_cast<const int64_t*>(call.operand(1).untyped_data());
+  c10::SmallVector<transport::Buffer, 4> inputs;
+  c10::SmallVector<transport::Buffer, 4> outputs;
+  for (size_t i = 2; i < call.operand_count(); ++i) inputs.push_back(buffer_of(call.operand(i)));
+  for (size_t i = 1; i < call.result_count(); ++i) outputs.push_back(buffer_of(call.result(i)));
+  transport::run(collective::Replica::at(static_cast<c10::DeviceIndex>(site[0])).peers(),
+                 {.kind = static_cast<transport::Kind>(call.attribute<int64_t>("kind")),
+                  .op = static_cast<transport::Reduce>(call.attribute<int64_t>("op")),
+                  .members = call.array("members"),
+                  .route = call.array("route"),
+                  .description = call.attribute<std::string_view>("description"),
+                  .line = reinterpret_cast<Line>(site[1]),  // NOLINT(performance-no-int-to-ptr)
+                  .inputs = inputs,
+                  .outputs = outputs});
+}
+
+// Does nothing, but its token is ready only once its operands are.
+void after(const Invocation& /*call*/) {}
+
+INSTEP_CPU_HANDLER("collective", collective);
+INSTEP_CPU_HANDLER("after", after);
+
+}  // namespace
+}  // namespace instep::cpu

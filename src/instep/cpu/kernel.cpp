@@ -1,0 +1,47 @@
+#include "instep/cpu/kernel.h"
+
+#include <ATen/ops/from_blob.h>
+
+#include "instep/lower/dtype.h"
+
+namespace instep::cpu {
+namespace {
+
+c10::ScalarType scalar_type_of(const xla::ffi::AnyBuffer& buffer) {
+  return lower::scalar_type_of(dtype_of(buffer));
+}
+
+}  // namespace
+
+Kernel::Kernel(const Invocation& invocation) : call(invocation) {
+  size_t next_operand = 0;
+  for (auto views = call.array("views"); !views.empty();) {
+    const int64_t rank = views[0];
+    if (rank < 0) {
+      inputs.emplace_back();
+      views = views.subspan(1);
+      continue;
+    }
+    const xla::ffi::AnyBuffer buffer = call.operand(next_operand++);
+    const c10::ScalarType dtype = scalar_type_of(buffer);
+    inputs.push_back(at::from_blob(static_cast<char*>(buffer.untyped_data()) + views[1] * c10::elementSize(dtype),
+                                   at::IntArrayRef(views.data() + 2, rank),
+                                   at::IntArrayRef(views.data() + 2 + rank, rank), dtype));
+    views = views.subspan(2 + 2 * rank);
+  }
+  for (size_t i = 0; i < call.result_count(); ++i) {
+    const xla::ffi::AnyBuffer buffer = call.result(i);
+    const auto sizes = buffer.dimensions();
+    outputs.push_back(at::from_blob(buffer.untyped_data(), at::IntArrayRef(sizes.begin(), sizes.size()),
+                                    scalar_type_of(buffer)));
+  }
+}
+
+at::Tensor as_rows(const at::Tensor& x) { return x.contiguous().view({-1, x.size(-1)}); }
+
+int64_t row_grain(const at::Tensor& rows) {
+  constexpr int64_t kElementsForAThread = 1 << 15;
+  return kElementsForAThread / rows.size(1) + 1;
+}
+
+}  // namespace instep::cpu

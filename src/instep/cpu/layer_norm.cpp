@@ -1,0 +1,112 @@
+#include <cmath>
+
+#include <ATen/ops/full.h>
+#include <ATen/ops/sum.h>
+#include <ATen/ops/zeros.h>
+
+#include "instep/base/vectorized.h"
+#include "instep/cpu/kernel.h"
+
+namespace instep::cpu {
+namespace {
+
+struct Moments {
+  float mean;
+  // The reciprocal of the standard deviation.
+  float scale;
+};
+
+// The row is in the cache after the first pass, so the exact two-pass variance costs little.
+INSTEP_VECTORIZED Moments normalize(const float* x, const float* weight, const float* bias, float* y,
+                                    int64_t width, float epsilon) {
+  float total = 0;
+#pragma omp simd reduction(+ : total)
+  for (int64_t i = 0; i < width; ++i) total += x[i];
+  const float mean = total / static_cast<float>(width);
+  float squares = 0;
+#pragma omp simd reduction(+ : squares)
+  for (int64_t i = 0; i < width; ++i) squares += (x[i] - mean) * (x[i] - mean);
+  const float scale = 1 / std::sqrt(squares / static_cast<float>(width) + epsilon);
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) y[i] = (x[i] - mean) * scale * weight[i] + bias[i];
+  return {.mean = mean, .scale = scale};
+}
+
+INSTEP_VECTORIZED void differentiate(const float* grad, const float* x, const float* weight,
+                                     Moments moments, int64_t width, float* x_grad,
+                                     float* weight_grad, float* bias_grad) {
+  const float mean = moments.mean;
+  const float scale = moments.scale;
+  float total = 0;
+  float along_x = 0;
+#pragma omp simd reduction(+ : total, along_x)
+  for (int64_t i = 0; i < width; ++i) {
+    const float unit = (x[i] - mean) * scale;
+    total += grad[i] * weight[i];
+    along_x += grad[i] * weight[i] * unit;
+    weight_grad[i] += grad[i] * unit;
+    bias_grad[i] += grad[i];
+  }
+  total /= static_cast<float>(width);
+  along_x /= static_cast<float>(width);
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) {
+    x_grad[i] = (grad[i] * weight[i] - total - (x[i] - mean) * scale * along_x) * scale;
+  }
+}
+
+at::Tensor or_filled(const at::Tensor& parameter, int64_t width, float value) {
+  return parameter.defined() ? parameter.contiguous() : at::full({width}, value, at::kFloat);
+}
+
+float* floats(const at::Tensor& x) { return x.data_ptr<float>(); }
+
+void layer_norm(const Kernel& kernel) {
+  const at::Tensor rows = as_rows(kernel.inputs[0]);
+  const int64_t width = rows.size(1);
+  const at::Tensor weight = or_filled(kernel.inputs[1], width, 1);
+  const at::Tensor bias = or_filled(kernel.inputs[2], width, 0);
+  const auto epsilon = static_cast<float>(kernel.call.attribute<double>("epsilon"));
+  kernel.call.parallel_for(rows.size(0), row_grain(rows),
+      [=, x = floats(rows), weight = floats(weight), bias = floats(bias), y = floats(kernel.outputs[0]),
+       means = floats(kernel.outputs[1]), scales = floats(kernel.outputs[2])](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const Moments moments = normalize(x + row * width, weight, bias, y + row * width, width, epsilon);
+      means[row] = moments.mean;
+      scales[row] = moments.scale;
+    }
+  });
+}
+
+void layer_norm_backward(const Kernel& kernel) {
+  const at::Tensor grads = as_rows(kernel.inputs[0]);
+  const at::Tensor rows = as_rows(kernel.inputs[1]);
+  const at::Tensor means = kernel.inputs[2].contiguous();
+  const at::Tensor scales = kernel.inputs[3].contiguous();
+  const int64_t count = rows.size(0);
+  const int64_t width = rows.size(1);
+  const at::Tensor weight = or_filled(kernel.inputs[4], width, 1);
+  // Fixed blocks of rows have their own sums, so the bits do not depend on the number of threads.
+  constexpr int64_t kBlock = 64;
+  const int64_t blocks = (count + kBlock - 1) / kBlock;
+  const at::Tensor sums = at::zeros({2, blocks, width}, at::kFloat);
+  kernel.call.parallel_for(blocks, row_grain(rows) / kBlock + 1,
+      [=, grad = floats(grads), x = floats(rows), weight = floats(weight), mean = floats(means),
+       scale = floats(scales), x_grad = floats(kernel.outputs[0]), sums = floats(sums)](int64_t begin, int64_t end) {
+    for (int64_t row = begin * kBlock; row < std::min(end * kBlock, count); ++row) {
+      float* weight_grad = sums + row / kBlock * width;
+      differentiate(grad + row * width, x + row * width, weight, {.mean = mean[row], .scale = scale[row]}, width,
+                    x_grad + row * width, weight_grad, weight_grad + blocks * width);
+    }
+  });
+  for (const int part : {0, 1}) {
+    at::Tensor total = kernel.outputs[1 + part];
+    at::sum_out(total, sums[part], 0);
+  }
+}
+
+INSTEP_CPU_HANDLER("layer_norm", layer_norm);
+INSTEP_CPU_HANDLER("layer_norm_backward", layer_norm_backward);
+
+}  // namespace
+}  // namespace instep::cpu

@@ -1,0 +1,115 @@
+#include "instep/device/copy.h"
+
+#include <algorithm>
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/native/Resize.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <torch/library.h>
+
+#include "instep/device/registration.h"
+#include "instep/device/transfer.h"
+#include "instep/lower/dtype.h"
+
+namespace instep::device {
+namespace {
+
+void record_copy(const at::Tensor& destination, const at::Tensor& source) {
+  static const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
+  static auto* op = new Op(std::ranges::find(lower::lowerings(), "aten::copy_", [](const auto& entry) { return entry.first; })->second);
+  torch::jit::Stack stack{destination, source, false};
+  run(*op, handle, stack);
+}
+
+// Values are immutable, so a copy of a whole storage is one more reference to its value.
+bool share(const at::Tensor& destination, const at::Tensor& source) {
+  if (!covers_storage(destination) || !covers_storage(source) || !have_same_layout(destination, source)) {
+    return false;
+  }
+  Storage& storage = storage_of(destination);
+  auto recording = storage.device().executor().record();
+  storage.share(storage_of(source), recording.trace());
+  return true;
+}
+
+void copy_from_cpu(const at::Tensor& destination, const at::Tensor& source) {
+  if (upload(destination, source)) return;
+  if (!lower::find_dtype(destination.scalar_type()) || destination.is_neg() ||
+      destination.storage().nbytes() % destination.itemsize() != 0) {
+    return upload_through_host(destination, source);
+  }
+  const at::Tensor staged = at::empty(source.sizes(), destination.options());
+  upload(staged, source);
+  record_copy(destination, staged);
+}
+
+at::Tensor& copy_kernel(at::Tensor& self, const at::Tensor& source, bool /*non_blocking*/) {
+  copy(self, source);
+  return self;
+}
+
+// PyTorch's own would make the result contiguous, believing that XLA has no strides.
+at::Tensor to_copy(const at::Tensor& self, std::optional<at::ScalarType> dtype,
+                   std::optional<at::Layout> layout, std::optional<at::Device> device,
+                   std::optional<bool> /*pin_memory*/, bool /*non_blocking*/,
+                   std::optional<at::MemoryFormat> format) {
+  TORCH_CHECK_NOT_IMPLEMENTED(self.layout() == at::kStrided && layout.value_or(at::kStrided) == at::kStrided,
+                              "The xla device holds dense tensors only. Call to_dense() first.");
+  const auto options = at::dtype(dtype.value_or(self.scalar_type())).device(device.value_or(self.device()));
+  at::Tensor result;
+  if (format.value_or(at::MemoryFormat::Preserve) != at::MemoryFormat::Preserve) {
+    result = at::empty(self.sizes(), options, format);
+  } else if (self.is_non_overlapping_and_dense()) {
+    result = at::empty_strided(self.sizes(), self.strides(), options);
+  } else {
+    result = at::empty_strided(self.sizes(), at::infer_dense_strides(self.sizes(), self.strides()), options);
+  }
+  copy(result, self);
+  return result;
+}
+
+at::Scalar read_scalar(const at::Tensor& self) {
+  TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
+  return to_cpu(self.as_strided({}, {})).item();
+}
+
+}  // namespace
+
+void copy(const at::Tensor& destination, const at::Tensor& source) {
+  if (destination.is_meta()) return;
+  TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
+  if (destination.sizes() != source.sizes()) {
+    const auto shape = at::infer_size_dimvector(destination.sizes(), source.sizes());
+    TORCH_CHECK(destination.sizes() == c10::IntArrayRef(shape), "output with shape ", destination.sizes(),
+                " doesn't match the broadcast shape ", c10::IntArrayRef(shape));
+  }
+  if (destination.numel() == 0 || destination.is_same(source)) return;
+  at::assert_no_internal_overlap(destination);
+  if (source._is_zerotensor()) {
+    destination.zero_();
+  } else if (!destination.is_xla()) {
+    download(destination, source);
+  } else if (source.device() != destination.device()) {
+    copy_from_cpu(destination, source.is_xla() ? to_cpu(source) : source);
+  } else if (!share(destination, source)) {
+    record_copy(destination, source);
+  }
+}
+
+void resize_output(const at::Tensor& out, const at::Tensor& result) {
+  if (!at::native::resize_output_check(out, result.sizes())) return;
+  out.resize_(result.sizes());
+  if (result.is_non_overlapping_and_dense()) {
+    out.unsafeGetTensorImpl()->set_sizes_and_strides(result.sizes(), result.strides());
+  }
+}
+
+TORCH_LIBRARY_IMPL(aten, XLA, library) {
+  library.impl("copy_", copy_kernel);
+  library.impl("_to_copy", to_copy);
+  library.impl("_local_scalar_dense", read_scalar);
+}
+
+}  // namespace instep::device

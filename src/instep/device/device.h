@@ -1,0 +1,67 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Generator.h>
+#include <c10/core/Device.h>
+
+#include "instep/graph/executor.h"
+#include "instep/lower/plan.h"
+
+namespace instep::device {
+
+struct Settings {
+  std::string plugin_path;
+  // Off, the CPU runs the plain StableHLO that other platforms get. Tests hold the two equal.
+  std::atomic<bool> use_cpu_kernels = true;
+  // Storages up to this size keep a copy on the host, and integer ops on them run there.
+  std::atomic<int64_t> host_bytes = int64_t{256} << 10U;
+};
+
+Settings& settings();
+
+// Registers the lowerings with PyTorch. It starts no client and no thread; the first use of a
+// device does.
+void initialize(std::string plugin_path);
+
+// One `xla` device. Devices last as long as the process. xla:0 is the process's own; the others
+// belong to replicas that are threads.
+class Device {
+ public:
+  static constexpr int kMostDevices = 127;
+
+  // A negative index means the calling thread's current device.
+  static Device& at(c10::DeviceIndex index);
+  static Device& current() { return at(-1); }
+  // Those that have been started.
+  static std::vector<Device*> all();
+  // Devices of one client, which can run native collectives among them. The same for the same size.
+  static std::vector<Device*> team(int size);
+
+  c10::Device id() const { return {c10::DeviceType::XLA, index_}; }
+  graph::Executor& executor() { return executor_; }
+  lower::Target target() const;
+
+  // Returns whether it is the op's first.
+  bool count_fallback(const std::string& op);
+  std::map<std::string, int64_t> fallbacks();
+
+  // The step in which a backward pass last ran. Guarded by the recording lock.
+  int64_t backward_step = -1;
+
+ private:
+  Device(c10::DeviceIndex index, std::shared_ptr<graph::Engine> engine, int place);
+
+  c10::DeviceIndex index_;
+  graph::Executor executor_;
+  std::mutex mutex_;
+  std::map<std::string, int64_t> fallbacks_;
+};
+
+// The calling thread's current device.
+c10::DeviceIndex& current_index();
+
+}  // namespace instep::device

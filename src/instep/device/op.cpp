@@ -1,0 +1,225 @@
+#include "instep/device/op.h"
+
+#include <algorithm>
+
+#include <ATen/MemoryOverlap.h>
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "instep/device/generator.h"
+#include "instep/graph/dump.h"
+#include "instep/lower/view.h"
+
+namespace instep::device {
+namespace {
+
+using lower::Arguments;
+using lower::Plan;
+
+// A loop over ever new shapes must not hold memory for ever.
+constexpr size_t kMostFamilies = 4096;
+// Splitting a tensor gives a few fixed offsets. More, or a new one in a later step, means that the
+// offset is a variable of the user's.
+constexpr size_t kMostFixedOffsets = 8;
+
+Device& device_of(const Arguments& arguments, std::span<Storage* const> storages) {
+  if (storages.empty()) {
+    const auto named = std::ranges::find_if(arguments.values, &c10::IValue::isDevice);
+    return named == arguments.values.end() ? Device::current() : Device::at(named->toDevice().index());
+  }
+  Device& device = storages[0]->device();
+  for (const Storage* storage : storages) {
+    TORCH_CHECK(&storage->device() == &device,
+                "Expected all tensors to be on the same device, but found at least two devices, ",
+                device.id(), " and ", storage->device().id(), "!");
+  }
+  return device;
+}
+
+bool is_parameter(const at::Tensor* tensor) {
+  return tensor->requires_grad() && (tensor->is_view() ? tensor->_base().is_leaf() : tensor->is_leaf());
+}
+
+// A forward pass that follows a backward pass is the next micro-batch of an accumulation. Ending the
+// step there keeps the memory and the program those of one.
+bool starts_micro_batch(const Arguments& arguments, Device& device, int64_t step) {
+  if (torch::autograd::get_current_graph_task_id() >= 0) {
+    if (!c10::GradMode::is_enabled()) device.backward_step = step;
+    return false;
+  }
+  return device.backward_step == step && c10::GradMode::is_enabled() &&
+         std::ranges::any_of(arguments.tensors, is_parameter);
+}
+
+// Eager PyTorch refuses writes whose result would depend on the order of its loop.
+void check_overlaps(const Plan& plan, const Arguments& arguments) {
+  if (plan.written.empty()) return;
+  const std::string& name = arguments.schema.name();
+  if (name == "aten::fill_" || name == "aten::zero_") return;
+  for (const int written : plan.written) {
+    const at::Tensor& destination = *arguments.tensors[written];
+    at::assert_no_internal_overlap(destination);
+    for (const at::Tensor* other : arguments.tensors) at::assert_no_partial_overlap(destination, *other);
+  }
+}
+
+graph::Number number_from(Plan::NumberSource source, const Arguments& arguments, const Draw& drawn) {
+  switch (source.kind) {
+    case Plan::NumberSource::Kind::kOffset:
+      return arguments.tensors[source.index]->storage_offset();
+    case Plan::NumberSource::Kind::kRandomKey:
+      return static_cast<int64_t>(drawn.key);
+    case Plan::NumberSource::Kind::kRandomCounter:
+      return static_cast<int64_t>(drawn.counter);
+    case Plan::NumberSource::Kind::kArgument:
+      break;
+  }
+  const c10::Scalar& number = arguments.numbers[source.index];
+  if (number.isFloatingPoint()) return number.toDouble();
+  return number.type() == c10::kUInt64 ? static_cast<int64_t>(number.toUInt64()) : number.toLong();
+}
+
+using Outputs = c10::SmallVector<at::Tensor, 3>;
+
+Outputs append(const Plan& plan, const Arguments& arguments, std::span<Storage* const> storages,
+               Device& device, graph::Trace& trace, Line line) {
+  std::span<const graph::ValuePtr> results;
+  if (plan.fragment) {
+    c10::SmallVector<graph::ValuePtr, 6> arrays;
+    for (const int tensor : plan.arrays) {
+      device.executor().check(*arrays.emplace_back(storages[tensor]->value()));
+    }
+    const Draw drawn = plan.is_random ? draw(arguments.generator, device.id().index()) : Draw{};
+    c10::SmallVector<graph::Number, 4> numbers;
+    for (const auto source : plan.numbers) numbers.push_back(number_from(source, arguments, drawn));
+    results = trace.append(plan.fragment, arrays, numbers, line);
+    device.executor().metrics().recorded_ops.fetch_add(1, std::memory_order_relaxed);
+  }
+  for (const Plan::Write& write : plan.writes) {
+    storages[write.tensor]->set_value(results[write.result], trace);
+  }
+  Outputs outputs;
+  for (const Plan::Output& output : plan.outputs) {
+    at::Tensor& tensor = outputs.emplace_back();
+    if (output.kind == Plan::Output::Kind::kArgument) tensor = *arguments.tensors[output.index];
+    if (output.kind != Plan::Output::Kind::kNew) continue;
+    tensor = make_tensor(device, output.dtype, output.sizes, output.strides);
+    if (output.index >= 0) storage_of(tensor).set_value(results[output.index], trace);
+  }
+  return outputs;
+}
+
+void return_outputs(const c10::FunctionSchema& schema, Outputs outputs, torch::jit::Stack& stack) {
+  torch::jit::drop(stack, schema.arguments().size());
+  const auto& returns = schema.returns();
+  if (returns.size() == 1 && returns[0].type()->kind() == c10::TypeKind::ListType) {
+    stack.emplace_back(c10::List<at::Tensor>(at::TensorList(outputs)));
+    return;
+  }
+  for (size_t i = 0; i < returns.size(); ++i) stack.emplace_back(std::move(outputs[i]));
+}
+
+int first_alias(std::span<Storage* const> storages, size_t tensor) {
+  return static_cast<int>(std::ranges::find(storages, storages[tensor]) - storages.begin());
+}
+
+}  // namespace
+
+Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stack) {
+  Arguments arguments(schema, lowering_.roles, std::span(stack).last(schema.arguments().size()));
+  if (!arguments.is_lowerable) return Result::kRefused;
+  Storages storages;
+  for (const at::Tensor* tensor : arguments.tensors) storages.push_back(&storage_of(*tensor));
+  Device& device = device_of(arguments, storages);
+  const Line line = needs_line_ || graph::is_dumping() ? host().user_line() : nullptr;
+
+  std::optional<Outputs> outputs;
+  bool has_launched = false;
+  {
+    auto recording = device.executor().record();
+    const PlanPtr plan = plan_for(arguments, storages, device, recording.step_count());
+    if (!plan) return Result::kRefused;
+    if (plan->fragment && plan->exact_bytes && *plan->exact_bytes <= settings().host_bytes &&
+        std::ranges::all_of(storages, &Storage::is_on_host)) {
+      return Result::kBetterOnHost;
+    }
+    if (line || !plan->fragment || plan->fragment->checks.empty()) {
+      check_overlaps(*plan, arguments);
+      has_launched = starts_micro_batch(arguments, device, recording.step_count()) ||
+                     recording.trace().is_full();
+      if (has_launched) recording.launch();
+      outputs = append(*plan, arguments, storages, device, recording.trace(), line);
+    }
+  }
+  if (!outputs) {
+    needs_line_ = true;  // It cannot be had under the lock, so start again.
+    return record(schema, stack);
+  }
+  return_outputs(schema, *std::move(outputs), stack);
+  if (has_launched) device.executor().pace();
+  return Result::kRecorded;
+}
+
+Op::PlanPtr Op::plan_for(Arguments& arguments, const Storages& storages, Device& device,
+                         int64_t step) {
+  Key& key = arguments.signature;
+  key.push_back(device.target().has_cpu_kernels ? 1 : 0);
+  for (size_t i = 0; i < storages.size(); ++i) {
+    const hlo::Type* content = storages[i]->content();
+    key.insert(key.end(), {storages[i]->bytes(), first_alias(storages, i), content ? content->rank() : -1});
+    if (!content) continue;
+    key.push_back(static_cast<int64_t>(content->dtype));
+    key.insert(key.end(), content->shape.begin(), content->shape.end());
+  }
+
+  const std::scoped_lock lock(mutex_);
+  if (families_.size() > kMostFamilies) families_.clear();
+  const auto [entry, is_new] = families_.try_emplace(std::move(key));
+  Family& family = entry->second;
+  if (is_new) family = {.first_step = step, .offset_moves = std::vector(storages.size(), false)};
+
+  const auto offsets_now = [&] {
+    Offsets offsets;
+    for (size_t i = 0; i < storages.size(); ++i) {
+      const at::Tensor& tensor = *arguments.tensors[i];
+      offsets.push_back(tensor.storage_offset());
+      if (!family.offset_moves[i]) continue;
+      const lower::View view(tensor.sizes(), tensor.strides(), tensor.storage_offset(),
+                             storages[i]->bytes() / tensor.element_size());
+      offsets.back() = view.is_block() ? -1 : -2;
+    }
+    return offsets;
+  };
+  Offsets offsets = offsets_now();
+  for (const auto& [known, plan] : family.plans) {
+    if (known == offsets) return plan;
+  }
+  if (!family.plans.empty() && (step != family.first_step || family.plans.size() >= kMostFixedOffsets)) {
+    for (size_t i = 0; i < offsets.size(); ++i) {
+      if (offsets[i] != family.plans.back().first[i]) family.offset_moves[i] = true;
+    }
+    offsets = offsets_now();
+  }
+  return family.plans.emplace_back(offsets, make_plan(arguments, storages, family, device)).second;
+}
+
+Op::PlanPtr Op::make_plan(const Arguments& arguments, const Storages& storages,
+                          const Family& family, Device& device) const {
+  ++device.executor().metrics().lowerings;
+  std::vector<lower::Placement> placements;
+  for (size_t i = 0; i < storages.size(); ++i) {
+    const hlo::Type* content = storages[i]->content();
+    placements.push_back({.content = content ? std::optional(*content) : std::nullopt,
+                          .storage_bytes = storages[i]->bytes(),
+                          .first_alias = first_alias(storages, i),
+                          .offset_moves = family.offset_moves[i]});
+  }
+  try {
+    lower::Context context(arguments, placements, device.target());
+    return std::make_shared<const Plan>(context.finish(lowering_.build(context)));
+  } catch (const hlo::RuleError&) {
+    return nullptr;
+  }
+}
+
+}  // namespace instep::device

@@ -1,0 +1,99 @@
+#include "instep/device/storage.h"
+
+#include <ATen/EmptyTensor.h>
+
+namespace instep::device {
+namespace {
+
+void delete_storage(void* storage) { delete static_cast<Storage*>(storage); }
+
+// PyTorch and safetensors tell storages apart, and find overlaps, by address. These addresses are
+// distinct, and lie where nothing can be mapped.
+void* fresh_address(int64_t bytes) {
+  constexpr uint64_t kBase = uint64_t{1} << 62U;
+  static std::atomic<uint64_t> taken = 0;
+  const uint64_t offset = taken.fetch_add((bytes + 127) / 64 * 64, std::memory_order_relaxed);
+  return reinterpret_cast<void*>(kBase + offset % kBase);  // NOLINT(performance-no-int-to-ptr)
+}
+
+c10::DataPtr allocate_on(Device& device, int64_t bytes) {
+  return {fresh_address(bytes), new Storage(device, bytes), delete_storage, device.id()};
+}
+
+class Allocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    return allocate_on(Device::current(), static_cast<int64_t>(bytes));
+  }
+
+  void copy_data(void* /*destination*/, const void* /*source*/, size_t /*bytes*/) const override {
+    TORCH_CHECK(false, "The memory of an xla tensor has no address to copy from.");
+  }
+};
+
+[[maybe_unused]] const bool registered = (c10::SetAllocator(c10::DeviceType::XLA, allocator()), true);
+
+}  // namespace
+
+const hlo::Type* Storage::content() const {
+  if (value_) return &value_->type;
+  return host_ ? &host_type_ : nullptr;
+}
+
+const graph::ValuePtr& Storage::value() {
+  if (!value_ && host_) value_ = device_->executor().upload(host_type_, host_.data());
+  return value_;
+}
+
+void Storage::set_value(graph::ValuePtr value, graph::Trace& trace) {
+  if (value_ && value) trace.overwrite(value_, value);
+  value_ = std::move(value);
+  host_ = {};
+}
+
+void Storage::set_host(c10::Storage host, hlo::Type type) {
+  value_ = nullptr;
+  host_ = std::move(host);
+  host_type_ = std::move(type);
+}
+
+void Storage::share(const Storage& source, graph::Trace& trace) {
+  if (&source == this) return;
+  if (source.host_) return set_host(source.host_, source.host_type_);
+  set_value(source.value_, trace);
+}
+
+Storage& storage_of(const c10::StorageImpl& storage) {
+  auto* state = storage.data_ptr().cast_context<Storage>(delete_storage);
+  TORCH_CHECK(state, "This storage does not belong to Instep's xla device.");
+  return *state;
+}
+
+c10::Allocator* allocator() {
+  static auto* instance = new Allocator;
+  return instance;
+}
+
+at::Tensor make_tensor(Device& device, c10::ScalarType dtype, c10::IntArrayRef sizes,
+                       c10::IntArrayRef strides) {
+  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes,
+                       allocate_on(device, static_cast<int64_t>(bytes)), allocator(),
+                       /*resizable=*/true);
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::XLA), c10::scalarTypeToTypeMeta(dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  return tensor;
+}
+
+void grow(c10::StorageImpl& storage, int64_t bytes) {
+  const Storage& old = storage_of(storage);
+  if (bytes <= old.bytes()) return;
+  c10::DataPtr larger = allocate_on(old.device(), bytes);
+  auto recording = old.device().executor().record();
+  larger.cast_context<Storage>(delete_storage)->share(old, recording.trace());
+  storage.set_data_ptr_noswap(std::move(larger));
+  storage.set_nbytes(bytes);
+}
+
+}  // namespace instep::device

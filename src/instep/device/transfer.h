@@ -1,0 +1,25 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace instep::device {
+
+// A copy on the CPU, with the same strides. It ends the step if it must.
+at::Tensor to_cpu(const at::Tensor& tensor);
+
+// Both broadcast and convert, as copy_ does.
+void download(const at::Tensor& destination, const at::Tensor& source);
+// Returns false, having done nothing, if `destination` is part of a storage whose rest is on the
+// device alone. Such a copy is better recorded.
+bool upload(const at::Tensor& destination, const at::Tensor& source);
+// Any upload, at the cost of reading the whole storage.
+void upload_through_host(const at::Tensor& destination, const at::Tensor& source);
+
+// Whether it can be read without asking the device.
+bool is_on_host(const at::Tensor& tensor);
+// Whether it shows each element of its storage once.
+bool covers_storage(const at::Tensor& tensor);
+// Whether two tensors put the same values at the same distances from their starts.
+bool have_same_layout(const at::Tensor& a, const at::Tensor& b);
+
+}  // namespace instep::device

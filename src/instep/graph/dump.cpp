@@ -1,0 +1,37 @@
+#include "instep/graph/dump.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <iomanip>
+
+#include <c10/util/Exception.h>
+
+namespace instep::graph {
+namespace {
+
+const std::filesystem::path& folder() {
+  static const char* const chosen = std::getenv("INSTEP_DUMP");
+  static const std::filesystem::path path = chosen ? chosen : "";
+  return path;
+}
+
+}  // namespace
+
+bool is_dumping() { return !folder().empty(); }
+
+void dump(const Step& step) {
+  if (!is_dumping()) return;
+  static std::atomic<int> count = 0;
+  std::error_code ignored;
+  std::filesystem::create_directories(folder(), ignored);
+  const auto path = folder() / text(getpid(), "-", std::setfill('0'), std::setw(4), ++count, ".mlir");
+  if (!(std::ofstream(path) << step.program.print(step.lines))) {
+    TORCH_WARN_ONCE("Cannot write ", path, ". Set INSTEP_DUMP to a folder that you can write to.");
+  }
+}
+
+}  // namespace instep::graph

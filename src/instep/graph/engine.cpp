@@ -1,0 +1,119 @@
+#include "instep/graph/engine.h"
+
+#include <sched.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <unordered_set>
+
+#include "instep/pjrt/ffi.h"
+#include "instep/pjrt/plugin_heap.h"
+
+namespace instep::graph {
+namespace {
+
+constexpr size_t kMostExecutables = 512;
+
+pjrt::Client make_cpu_client(const std::string& plugin_path, int device_count) {
+  const pjrt::Plugin& plugin = pjrt::Plugin::load(plugin_path);
+  static std::once_flag once;
+  std::call_once(once, [&] { pjrt::redirect_heap(plugin); });
+  pjrt::register_handlers(plugin);
+  return pjrt::Client(plugin, {{"cpu_device_count", int64_t{device_count}}});
+}
+
+pjrt::CompileOptions compile_options(int device_count) {
+  return {.partitions = device_count,
+          .flags = {
+              // A bf16 result must be rounded where eager PyTorch rounds it.
+              {"xla_allow_excess_precision", false},
+              // maximum and minimum must return NaN for NaN.
+              {"xla_cpu_enable_fast_min_max", false},
+              // This order keeps far more temporaries alive at once.
+              {"xla_cpu_enable_concurrency_optimized_scheduler", false},
+          }};
+}
+
+// The CPU plugin compiles for this processor's features, and splits loops among its cores.
+std::string describe_processor() {
+  std::ifstream info("/proc/cpuinfo");
+  std::string description;
+  for (std::string line; std::getline(info, line) && !line.empty();) {
+    for (const char* field : {"model name", "flags", "Features"}) {
+      if (line.starts_with(field)) description += line;
+    }
+  }
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) description += text(CPU_COUNT(&cores));
+  return description;
+}
+
+std::string describe_toolchain(const pjrt::Plugin& plugin, const pjrt::CompileOptions& options) {
+  std::error_code ignored;
+  const char* flags = std::getenv("XLA_FLAGS");
+  return text(plugin.version().minor_version, " ", std::filesystem::file_size(plugin.path(), ignored),
+              " ", flags ? flags : "", " ", options.serialize(), " ", describe_processor(), "\n");
+}
+
+}  // namespace
+
+Engine::Engine(const std::string& plugin_path, int device_count)
+    : client_(make_cpu_client(plugin_path, device_count)),
+      is_cpu_(client_.platform() == "cpu"),
+      options_(compile_options(device_count)),
+      disk_(DiskCache::default_folder()),
+      toolchain_(describe_toolchain(client_.plugin(), options_)) {}
+
+Engine::Lookup Engine::look_up(const Program& program) {
+  Key fingerprint = program.fingerprint();
+  std::shared_ptr<Compiled> evicted;  // Destroyed after the lock is released.
+  const std::scoped_lock lock(mutex_);
+  const auto [place, is_new] = places_.try_emplace(std::move(fingerprint));
+  if (is_new) {
+    auto compiled = std::make_shared<Compiled>();
+    const std::unordered_set<FragmentPtr> distinct(program.calls.begin(), program.calls.end());
+    compiled->fragments_.assign(distinct.begin(), distinct.end());
+    place->second = recent_.emplace(recent_.begin(), &place->first, std::move(compiled));
+  } else {
+    recent_.splice(recent_.begin(), recent_, place->second);
+  }
+  if (recent_.size() > kMostExecutables) {
+    evicted = std::move(recent_.back().second);
+    places_.erase(places_.find(*recent_.back().first));
+    recent_.pop_back();
+  }
+  return {.compiled = recent_.front().second, .is_new = is_new};
+}
+
+const pjrt::Executable& Engine::executable(Compiled& compiled, const Program& program) {
+  const std::scoped_lock lock(compiled.mutex_);
+  if (!compiled.executable_) compiled.executable_ = build(program);
+  return *compiled.executable_;
+}
+
+pjrt::Executable Engine::build(const Program& program) const {
+  const std::string module = program.print();
+  if (!disk_.enabled()) return client_.compile(module, options_);
+  std::optional<pjrt::Executable> executable;
+  disk_.visit(
+      toolchain_ + module,
+      [&](std::string_view stored) {
+        try {
+          executable = client_.deserialize(stored);
+          return true;
+        } catch (const pjrt::Error&) {
+          return false;
+        }
+      },
+      [&] {
+        executable = client_.compile(module, options_);
+        try {
+          return executable->serialize();
+        } catch (const pjrt::Error&) {
+          return std::string();  // Some programs do not serialize; they still run.
+        }
+      });
+  return std::move(executable).value();
+}
+
+}  // namespace instep::graph

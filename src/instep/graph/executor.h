@@ -1,0 +1,92 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "instep/graph/engine.h"
+#include "instep/graph/metrics.h"
+#include "instep/graph/stream.h"
+#include "instep/graph/trace.h"
+
+namespace instep::graph {
+
+// One device's work: what has been recorded, what is running, and what has gone wrong.
+//
+// Nothing waits while it holds the recording lock: a wait may need the interpreter's lock, whose
+// holder may be about to record.
+class Executor {
+ public:
+  // The right to record.
+  class Recording {
+   public:
+    Trace& trace() { return executor_.trace_; }
+    // Ends the step and launches it. Call `Executor::pace` once this is released.
+    void launch() { executor_.launch(); }
+    // How many steps have ended.
+    int64_t step_count() const { return executor_.step_count_; }
+
+   private:
+    friend class Executor;
+    explicit Recording(Executor& executor) : executor_(executor), lock_(executor.mutex_) {}
+
+    Executor& executor_;
+    std::unique_lock<std::mutex> lock_;
+  };
+
+  // Told that a step with effects failed. Returns the error to report for it.
+  using EffectFailureHandler = std::function<std::exception_ptr(std::exception_ptr)>;
+
+  Executor(std::shared_ptr<Engine> engine, int device_index);
+
+  const Engine& engine() const { return *engine_; }
+  Metrics& metrics() { return metrics_; }
+  void on_effect_failure(EffectFailureHandler handler);
+
+  Recording record();
+  ValuePtr upload(hlo::Type type, const void* data) const;
+  // Copies bytes [offset, offset + size) of a value, ending the step if the value is part of it.
+  void read(const ValuePtr& value, size_t offset, std::span<std::byte> destination);
+
+  // Ends the step.
+  void sync();
+  // Ends the step if it holds effects, which peers may be waiting for.
+  void launch_effects();
+  // For a job that has failed, whose collectives now fail at once: launches them, waits, and forgets
+  // the errors, so that they do not reach the next job on this device.
+  void discard_effects();
+  // Keeps the host at most a step or two ahead of the device.
+  void pace();
+  // Waits for all that has been launched.
+  void wait();
+  // Runs a task on the host in order with the device's effects, and waits for it.
+  void run_in_order(std::function<void()> task);
+
+  // Throws, once, the first failure that nobody has seen. Every wait ends with this.
+  void report_failure();
+  // Throws why a value could not be computed, if that is known by now.
+  void check(const Value& value);
+
+ private:
+  void launch();
+  void run(Engine::Compiled& compiled, const Step& step);
+  void execute(Engine::Compiled& compiled, const Step& step);
+  void note_failure(std::exception_ptr failure);
+
+  std::shared_ptr<Engine> engine_;
+  PJRT_Device* device_;
+  Metrics metrics_{};
+
+  std::mutex mutex_;
+  Trace trace_;
+  int64_t step_count_ = 0;
+
+  std::mutex failure_mutex_;
+  std::exception_ptr unreported_;
+  EffectFailureHandler on_effect_failure_;
+
+  Stream stream_;  // Last, so that its tasks finish while the rest is alive.
+};
+
+}  // namespace instep::graph

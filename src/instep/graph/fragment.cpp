@@ -1,0 +1,31 @@
+#include "instep/graph/fragment.h"
+
+#include <mutex>
+#include <unordered_map>
+
+namespace instep::graph {
+
+FragmentPtr intern(Fragment fragment) {
+  static std::mutex mutex;
+  static auto* known = new std::unordered_map<std::string, std::weak_ptr<const Fragment>>;
+  static int64_t last_id = 0;
+
+  std::string identity = fragment.op + fragment.definition;
+  for (const Parameter& parameter : fragment.parameters) {
+    identity += static_cast<char>(parameter.kind);
+  }
+  for (const Check& check : fragment.checks) identity += check.complaint;
+
+  const std::scoped_lock lock(mutex);
+  if (FragmentPtr found = (*known)[identity].lock()) return found;
+  fragment.id = ++last_id;
+  auto made = std::make_shared<const Fragment>(std::move(fragment));
+  (*known)[identity] = made;
+  constexpr int64_t kSweepEvery = 4096;
+  if (last_id % kSweepEvery == 0) {
+    std::erase_if(*known, [](const auto& entry) { return entry.second.expired(); });
+  }
+  return made;
+}
+
+}  // namespace instep::graph

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <limits>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "instep/hlo/type.h"
+
+namespace instep::graph {
+
+struct Parameter {
+  enum class Kind : uint8_t {
+    kArray,
+    // A scalar from the host, which may change without changing the program.
+    kNumber,
+    // A -0.0 whose value XLA cannot see.
+    kNegativeZero,
+    // Orders this fragment after the effects before it.
+    kToken,
+  };
+
+  Kind kind;
+  hlo::Type type;
+};
+
+// Says that some indices must lie in a range. XLA would clamp them in silence, so the fragment
+// returns an i64: an index that does not, or kPassed.
+struct Check {
+  static constexpr int64_t kPassed = std::numeric_limits<int64_t>::min();
+
+  // Follows "<op>: index 12 " in the error.
+  std::string complaint;
+};
+
+// One op, lowered for one signature: a StableHLO function that programs call. It returns its
+// results, then one value for each check, then a token if it has an effect.
+struct Fragment {
+  std::string op;
+  std::string definition;
+  std::vector<Parameter> parameters;
+  std::vector<hlo::Type> results;
+  std::vector<Check> checks;
+  bool has_effect = false;
+  // Equal for equal fragments, and never given to another.
+  int64_t id = 0;
+};
+
+using FragmentPtr = std::shared_ptr<const Fragment>;
+
+// Gives a fragment its id.
+FragmentPtr intern(Fragment fragment);
+
+}  // namespace instep::graph

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "instep/base/host.h"
+#include "instep/base/key.h"
+#include "instep/graph/fragment.h"
+
+namespace instep::graph {
+
+// A step's numbers travel in one buffer for each of these dtypes that it uses. In those of floats,
+// the first place holds -0.0.
+inline constexpr std::array kNumberDTypes{hlo::DType::kF32, hlo::DType::kF64, hlo::DType::kI64};
+
+size_t number_buffer_of(hlo::DType dtype);
+
+// What a step computes, without its data. Arrays are numbered in order: the inputs, then the results
+// of each call.
+struct Program {
+  struct Output {
+    int array;
+    // The input whose buffer it takes over, or -1.
+    int donor;
+  };
+
+  std::vector<hlo::Type> inputs;
+  std::vector<FragmentPtr> calls;
+  // For each array parameter of each call, the array that it gets.
+  std::vector<int> wiring;
+  std::vector<Output> outputs;
+  std::array<int64_t, kNumberDTypes.size()> number_counts{};
+  bool has_checks = false;
+  bool has_effects = false;
+
+  // Equal for two programs exactly if their text is.
+  Key fingerprint() const;
+
+  // The StableHLO module. It takes the inputs, then the buffers of numbers. It returns the outputs,
+  // then a vector of the checks' verdicts if there are any. `lines`, one for each call, become
+  // comments.
+  std::string print(const std::vector<Line>& lines = {}) const;
+};
+
+}  // namespace instep::graph

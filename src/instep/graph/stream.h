@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+namespace instep::graph {
+
+// Runs tasks in order, on a thread of its own. All that may block for long (compiling, running,
+// meeting peers) happens there, so the user's thread only ever waits here, where Ctrl-C reaches it.
+class Stream {
+ public:
+  using Task = std::function<void()>;
+
+  Stream();
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  // Finishes the tasks first.
+  ~Stream();
+
+  // Returns the task's ticket. Tickets count from 1. A task must not throw.
+  uint64_t submit(Task task);
+  uint64_t last_ticket() const { return submitted_; }
+  bool is_done(uint64_t ticket) const { return finished_ >= ticket; }
+  // Returns when that task and those before it have run.
+  void wait(uint64_t ticket);
+
+ private:
+  void work();
+
+  std::mutex mutex_;
+  std::condition_variable has_task_;
+  std::condition_variable has_finished_;
+  std::deque<Task> tasks_;
+  std::atomic<uint64_t> submitted_ = 0;
+  std::atomic<uint64_t> finished_ = 0;
+  bool closing_ = false;
+  std::thread worker_;
+};
+
+}  // namespace instep::graph

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <map>
+#include <span>
+
+#include "instep/hlo/builder.h"
+#include "instep/lower/arguments.h"
+#include "instep/lower/plan.h"
+
+namespace instep::lower {
+
+class Context;
+
+// A Python number, or a tensor of rank 0 on the CPU.
+class Number {
+ public:
+  Number(Context& context, c10::Scalar value, int input)
+      : context_(&context), value_(std::move(value)), input_(input) {}
+
+  // Converts straight from the number, so a divisor is never rounded to bf16 on its way.
+  hlo::Value to(hlo::DType dtype) const;
+  c10::ScalarType type() const { return value_.type(); }
+  // Its value, if the signature holds it.
+  std::optional<double> constant() const;
+
+ private:
+  Context* context_;
+  c10::Scalar value_;
+  int input_;
+};
+
+// The state of one run of a lowering.
+class Context : public hlo::Builder {
+ public:
+  // A tensor as a kernel can address it without a copy.
+  struct Strided {
+    hlo::Value storage;
+    hlo::Shape strides;
+    int64_t offset = 0;
+  };
+
+  Context(const Arguments& arguments, std::span<const Placement> placements, Target target);
+  ~Context();
+
+  const Target& target() const { return target_; }
+  const Arguments& arguments() const { return arguments_; }
+
+  // Null for None.
+  hlo::Value tensor(size_t argument, size_t element = 0);
+  hlo::Values tensors(size_t argument);
+  Number number(size_t argument);
+  bool is_number(size_t argument) const;
+
+  // The strides that a tensor argument has, and those of a contiguous array for any other value.
+  Strided strided(hlo::Value x) const;
+  // Lays an output out in memory with its dimensions in this order. They are contiguous otherwise.
+  hlo::Value stored_in_order(hlo::Value output, hlo::Dims order);
+  // Writes to a tensor argument.
+  void update(hlo::Value argument, hlo::Value value);
+
+  // Makes the step raise IndexError, at the user's line, for an index that is not `valid`.
+  void check_indices(hlo::Value indices, hlo::Value valid, std::string complaint);
+  // A fresh state for hlo::random_bits, from the call's generator.
+  hlo::Value random_state();
+  // Equal to `x`, but XLA cannot merge the ops before it with those after, as it would turn a
+  // product and a sum into one rounding. So the bits of a result do not depend on where steps end.
+  hlo::Value seal(hlo::Value x);
+
+  // Makes this op an effect: it runs once, in program order, even if its results are dropped.
+  hlo::Value token();
+  void set_token(hlo::Value token) { token_ = token; }
+
+  Plan finish(const hlo::Values& outputs);
+
+ private:
+  friend class Number;
+
+  struct Input {
+    graph::Parameter parameter;
+    int tensor = 0;
+    Plan::NumberSource number{};
+  };
+
+  hlo::Value input(const Input& input);
+  hlo::Value number_input(hlo::DType dtype, Plan::NumberSource source);
+  hlo::Value read(int tensor);
+  hlo::Value storage_as(int tensor, hlo::DType dtype);
+  hlo::Value offset_of(int tensor);
+  void write(int tensor, hlo::Value value);
+  Plan::Output new_output(hlo::Value value, hlo::Values& results) const;
+  void make_fragment(hlo::Values results, Plan& plan);
+
+  const Arguments& arguments_;
+  std::span<const Placement> placements_;
+  Target target_;
+  Context* outer_;
+
+  std::vector<Input> inputs_;
+  // By first alias: what each storage holds, and whether that has changed.
+  std::map<int, hlo::Value> storages_;
+  std::vector<int> written_;
+  // By the id of a value.
+  std::map<int, int> tensor_of_;
+  std::map<int, Strided> strided_;
+  std::map<int, hlo::Dims> orders_;
+  hlo::Values verdicts_;
+  std::vector<graph::Check> checks_;
+  hlo::Value token_;
+  bool is_random_ = false;
+};
+
+// That of the lowering which is running on this thread.
+Context& context();
+
+}  // namespace instep::lower

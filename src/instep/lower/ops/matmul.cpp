@@ -1,0 +1,55 @@
+#include "instep/lower/kernel.h"
+
+namespace instep::lower {
+namespace {
+
+// a @ b + bias, for matrices or batches of them. The bias may be null.
+Value product(Value a, Value b, Value bias = {}) {
+  require_same_dtype({a, b, bias});
+  require(a.dtype() != DType::kBool, "a product of bools");
+  // This applies the shape rules for both paths; if it goes unused, it is not printed.
+  Value result = matmul(a, b, arithmetic_dtype(a.dtype()));
+  if (bias) result = result + broadcast_to(widened(bias), result.shape());
+  result = convert(result, a.dtype());
+  if (!suits_cpu_kernel({a, b, bias})) return result;
+  return call_cpu_kernel("matmul", {a, b, bias}, {result.type()})[0];
+}
+
+template <int64_t kRank>
+Value multiply(Value a, Value b) {
+  require(a.rank() == kRank, "expected rank ", kRank);
+  return product(a, b);
+}
+
+// beta * addend + alpha * (a @ b)
+template <int64_t kRank>
+Value multiply_add(Value addend, Value a, Value b, const Number& beta, const Number& alpha) {
+  require(a.rank() == kRank, "expected rank ", kRank);
+  if (beta.constant() == 1 && alpha.constant() == 1) return product(a, b, addend);
+  require_same_dtype({a, addend});
+  const Value plain = widened(product(a, b));
+  const Value weight = beta.to(plain.dtype());
+  // A beta of zero ignores the addend, NaN and all.
+  const Value term = select(equal(weight, 0), 0, weight * broadcast_to(widened(addend), plain.shape()));
+  return convert(context().seal(term + alpha.to(plain.dtype()) * plain), a.dtype());
+}
+
+Value matrix_vector(Value matrix, Value vector) {
+  require(vector.rank() == 1, "expected a vector");
+  return flatten(multiply<2>(matrix, unsqueeze(vector, 1)));
+}
+
+Value dot(Value a, Value b) {
+  require(a.rank() == 1, "expected a vector");
+  return reshape(matrix_vector(unsqueeze(a, 0), b), {});
+}
+
+INSTEP_LOWER("mm", multiply<2>);
+INSTEP_LOWER("bmm", multiply<3>);
+INSTEP_LOWER("addmm", multiply_add<2>);
+INSTEP_LOWER("baddbmm", multiply_add<3>);
+INSTEP_LOWER("mv", matrix_vector);
+INSTEP_LOWER("dot", dot);
+
+}  // namespace
+}  // namespace instep::lower

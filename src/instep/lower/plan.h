@@ -1,0 +1,69 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include <c10/core/ScalarType.h>
+
+#include "instep/graph/fragment.h"
+
+namespace instep::lower {
+
+// What a lowering may ask about the device.
+struct Target {
+  // Whether programs may call the handlers in cpu/.
+  bool has_cpu_kernels = false;
+};
+
+// Where a tensor argument lies, as far as a plan depends on it.
+struct Placement {
+  // The array that its storage holds. Nothing if that was never written.
+  std::optional<hlo::Type> content;
+  int64_t storage_bytes = 0;
+  // The first tensor argument that has the same storage.
+  int first_alias = 0;
+  // Whether its offset is an input of the program.
+  bool offset_moves = false;
+};
+
+// How to record an op with one signature.
+struct Plan {
+  struct NumberSource {
+    enum class Kind : uint8_t { kArgument, kOffset, kRandomKey, kRandomCounter };
+    Kind kind;
+    // Of the number or the tensor.
+    int index = 0;
+  };
+
+  // A tensor that the op returns.
+  struct Output {
+    enum class Kind : uint8_t { kUndefined, kNew, kArgument };
+    Kind kind = Kind::kUndefined;
+    // Of the fragment's result (-1 if it has no elements), or of the tensor argument.
+    int index = -1;
+    c10::ScalarType dtype = c10::ScalarType::Undefined;
+    hlo::Shape sizes;
+    hlo::Shape strides;
+  };
+
+  // A storage that gets new content.
+  struct Write {
+    int tensor;
+    int result;
+  };
+
+  // Null if there is nothing to compute.
+  graph::FragmentPtr fragment;
+  // For each of its array parameters, a tensor whose storage it is.
+  std::vector<int> arrays;
+  std::vector<NumberSource> numbers;
+  std::vector<Output> outputs;
+  std::vector<Write> writes;
+  // The tensors that the op writes to.
+  std::vector<int> written;
+  bool is_random = false;
+  // The size of its largest output, if all are integers that any processor computes alike.
+  std::optional<int64_t> exact_bytes;
+};
+
+}  // namespace instep::lower

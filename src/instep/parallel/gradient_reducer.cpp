@@ -1,0 +1,71 @@
+#include "instep/parallel/gradient_reducer.h"
+
+#include <algorithm>
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros_like.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+
+#include "instep/collective/run.h"
+
+namespace instep::parallel {
+
+using collective::Tensors;
+
+GradientReducer::GradientReducer(const Tensors& parameters, collective::Group group) : group_(std::move(group)) {
+  for (const at::Tensor& parameter : parameters) parameters_.emplace_back(parameter.getIntrusivePtr());
+}
+
+void GradientReducer::note_gradient() {
+  has_local_gradients_ = true;
+  if (!is_paused_) reduce_when_backward_ends();
+}
+
+void GradientReducer::reduce_when_backward_ends() {
+  const int pass = torch::autograd::get_current_graph_task_id();
+  if (awaited_pass_.exchange(pass) == pass) return;
+  torch::autograd::Engine::get_default_engine().queue_callback([self = shared_from_this()] {
+    const auto outer = torch::autograd::get_current_node();
+    if (!outer) return self->reduce();
+    // A reentrant checkpoint ran this pass inside a node of another, whose end is the real one.
+    outer->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
+        [self](const Tensors& outputs, const Tensors& /*inputs*/) {
+          self->reduce_when_backward_ends();
+          return outputs;
+        }));
+  });
+}
+
+void GradientReducer::reduce() {
+  if (!has_local_gradients_.exchange(false)) return;
+  const c10::NoGradGuard no_grad;
+  Tensors trained;
+  for (const auto& weak : parameters_) {
+    const at::Tensor parameter(weak.lock());
+    if (parameter.defined() && parameter.requires_grad()) trained.push_back(parameter);
+  }
+  if (trained.empty()) return;
+
+  // A parameter that no replica used must keep no gradient, or the optimizer would decay it. So a flag
+  // for each travels with the gradients, and a replica that lacks one reads them.
+  const at::Tensor used = at::empty({std::ssize(trained)}, at::kFloat);
+  Tensors sent;
+  for (const at::Tensor& parameter : trained) {
+    const at::Tensor& grad = parameter.grad();
+    used.data_ptr<float>()[sent.size()] = grad.defined() ? 1 : 0;
+    sent.push_back(grad.defined() ? grad : at::zeros_like(parameter));
+  }
+  sent.push_back(used.to(trained[0].device()));
+  const Tensors means = collective::run({.name = "the reduction of gradients", .kind = collective::Kind::kAllReduce,
+                                         .op = collective::Reduce::kMean, .group = group_}, sent);
+  for (size_t i = 0; i < trained.size(); ++i) sent[i].copy_(means[i]);
+
+  if (std::ranges::all_of(trained, [](const at::Tensor& parameter) { return parameter.grad().defined(); })) return;
+  used.copy_(means.back());
+  for (size_t i = 0; i < trained.size(); ++i) {
+    if (used.data_ptr<float>()[i] > 0) trained[i].mutable_grad() = sent[i];
+  }
+}
+
+}  // namespace instep::parallel

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "instep/pjrt/compile_options.h"
+#include "instep/pjrt/plugin.h"
+
+namespace instep::pjrt {
+
+// An array on a device.
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(const Plugin& plugin, PJRT_Buffer* buffer) : buffer_(own(plugin, buffer)) {}
+
+  PJRT_Buffer* get() const { return buffer_.get(); }
+
+  // Copies the whole array to the host, in row-major order.
+  void read(std::span<std::byte> destination) const;
+  // Copies bytes as the device holds them, which is row-major order on the CPU alone.
+  void read_raw(size_t offset, std::span<std::byte> destination) const;
+
+ private:
+  const Plugin& plugin() const { return *buffer_.get_deleter().plugin; }
+
+  Handle<PJRT_Buffer> buffer_;
+};
+
+class Executable {
+ public:
+  Executable(const Plugin& plugin, PJRT_LoadedExecutable* loaded);
+
+  // Runs on one device and waits. The arguments that the program donates are consumed.
+  std::vector<Buffer> run(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments) const;
+  std::string serialize() const;
+
+ private:
+  const Plugin& plugin() const { return *loaded_.get_deleter().plugin; }
+
+  Handle<PJRT_LoadedExecutable> loaded_;
+  Handle<PJRT_Executable> program_;
+  size_t output_count_;
+};
+
+using ClientOptions = std::map<std::string, std::variant<int64_t, std::string>>;
+
+class Client {
+ public:
+  explicit Client(const Plugin& plugin, const ClientOptions& options = {});
+
+  const Plugin& plugin() const { return *client_.get_deleter().plugin; }
+  const std::string& platform() const { return platform_; }
+  std::span<PJRT_Device* const> devices() const { return devices_; }
+
+  // Copies a row-major array; `data` is free again on return.
+  Buffer upload(PJRT_Device* device, PJRT_Buffer_Type type, std::span<const int64_t> shape,
+                const void* data) const;
+  Executable compile(std::string stablehlo, const CompileOptions& options) const;
+  Executable deserialize(std::string_view bytes) const;
+
+ private:
+  Handle<PJRT_Client> client_;
+  std::string platform_;
+  std::span<PJRT_Device* const> devices_;
+};
+
+}  // namespace instep::pjrt

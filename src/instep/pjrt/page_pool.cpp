@@ -1,0 +1,77 @@
+#include "instep/pjrt/page_pool.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+namespace instep::pjrt {
+
+void* PagePool::allocate(size_t bytes) {
+  bytes = (bytes + kPageSize - 1) / kPageSize * kPageSize;
+  const std::scoped_lock lock(mutex_);
+  void* address = nullptr;
+  if (const auto spare = std::ranges::find(spare_, bytes, &Block::bytes); spare != spare_.end()) {
+    address = spare->address;
+    usage_.spare -= bytes;
+    spare_.erase(spare);
+  } else {
+    const size_t needed = usage_.in_use + bytes;
+    const size_t peak = std::max(usage_.peak, needed);
+    constexpr size_t kSlack = size_t{32} << 20U;
+    shrink_spare_to(peak - needed + std::max(kSlack, peak / 16));
+    address = map(bytes);
+    if (!address) return nullptr;
+  }
+  in_use_.emplace(address, bytes);
+  usage_.in_use += bytes;
+  usage_.peak = std::max(usage_.peak, usage_.in_use);
+  return address;
+}
+
+bool PagePool::release(void* address) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = in_use_.find(address);
+  if (found == in_use_.end()) return false;
+  spare_.push_front({.address = address, .bytes = found->second});
+  usage_.in_use -= found->second;
+  usage_.spare += found->second;
+  in_use_.erase(found);
+  return true;
+}
+
+PagePool::Usage PagePool::usage() {
+  const std::scoped_lock lock(mutex_);
+  return usage_;
+}
+
+void PagePool::reset_peak() {
+  const std::scoped_lock lock(mutex_);
+  usage_.peak = usage_.in_use;
+}
+
+void PagePool::drop_spare_blocks() {
+  const std::scoped_lock lock(mutex_);
+  shrink_spare_to(0);
+}
+
+void* PagePool::map(size_t bytes) {
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (address == MAP_FAILED) {
+    if (spare_.empty()) return nullptr;
+    shrink_spare_to(0);
+    return map(bytes);
+  }
+  madvise(address, bytes, MADV_HUGEPAGE);
+  // A forked data loader cannot use the device, and sharing would make each step copy its pages.
+  madvise(address, bytes, MADV_DONTFORK);
+  return address;
+}
+
+void PagePool::shrink_spare_to(size_t bytes) {
+  for (; usage_.spare > bytes; spare_.pop_back()) {
+    munmap(spare_.back().address, spare_.back().bytes);
+    usage_.spare -= spare_.back().bytes;
+  }
+}
+
+}  // namespace instep::pjrt

@@ -1,0 +1,168 @@
+#include "instep/transport/peers.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <iostream>
+#include <ranges>
+#include <thread>
+
+#include <c10/util/Exception.h>
+
+namespace instep::transport {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using State = Status::State;
+
+// Yielding gives the core to whoever can use it, and answers sooner than a sleeper can be woken.
+constexpr auto kYieldFor = std::chrono::microseconds(300);
+constexpr auto kInspectEvery = std::chrono::milliseconds(50);
+// Statuses from other hosts lag, so a cycle counts only once it has stood this long.
+constexpr auto kDeadlockAfter = std::chrono::seconds(2);
+constexpr auto kWarnAfter = std::chrono::seconds(60);
+
+Status status_with(State state, std::string_view words) {
+  Status status{.state = state};
+  status.words.assign(words);
+  return status;
+}
+
+}  // namespace
+
+Seconds timeout_from_environment() {
+  const char* given = std::getenv("INSTEP_TIMEOUT");
+  if (!given || !*given) return Seconds(1800);
+  char* end = nullptr;
+  const double seconds = std::strtod(given, &end);
+  TORCH_CHECK_VALUE(*end == '\0' && seconds > 0, "INSTEP_TIMEOUT is \"", given,
+                    "\". Set it to a positive number of seconds, such as 1800.");
+  return Seconds(seconds);
+}
+
+std::string describe(const Call& call) {
+  constexpr size_t kLongest = 300;
+  return text(call.description.substr(0, kLongest), call.description.size() > kLongest ? "..." : "",
+              " at ", *call.line);
+}
+
+Peers::Peers(int ordinal, std::shared_ptr<Segment> own,
+             std::vector<std::unique_ptr<Channel>> channels, Seconds timeout)
+    : ordinal_(ordinal), own_(std::move(own)), channels_(std::move(channels)), timeout_(timeout) {}
+
+void Peers::wait(const Call& call, c10::function_ref<Ordinals()> holding_up) {
+  if (holding_up().empty()) return;
+  for (const auto until = Clock::now() + kYieldFor; Clock::now() < until;) {
+    std::this_thread::yield();
+    if (holding_up().empty()) return;
+  }
+  wait_slowly(call, holding_up);
+}
+
+void Peers::wait_slowly(const Call& call, c10::function_ref<Ordinals()> holding_up) {
+  const auto start = Clock::now();
+  auto inspected = start;
+  auto cycle_found = start;
+  std::vector<std::pair<int, uint64_t>> cycle;
+  bool has_warned = false;
+  ++waits_;
+  for (Ordinals late = holding_up(); !late.empty(); late = holding_up()) {
+    own_->sleep(kInspectEvery, [&] { return holding_up().empty(); });
+    check();
+    const auto now = Clock::now();
+    if (now - inspected < kInspectEvery) continue;
+    inspected = now;
+
+    for (const int peer : late) check_peer(call, peer, holding_up);
+    Status waiting = status_with(State::kWaiting, describe(call));
+    waiting.waiting_for = late[0];
+    waiting.wait_id = waits_;
+    publish(waiting);
+
+    if (auto found = find_cycle(); found.empty() || found != cycle) {
+      cycle = std::move(found);
+      cycle_found = now;
+    } else if (now - cycle_found > kDeadlockAfter) {
+      raise(text("The replicas wait for each other:\n",
+                 join(std::views::keys(cycle), "", [&](int each) { return whereabouts(each); }),
+                 "Every member of a group must call its collectives with the same group, in the same order."));
+    }
+    const auto report = [&] {
+      return text("Replica ", ordinal_, " has waited ", static_cast<int64_t>(Seconds(now - start).count()),
+                  " s for replica ", join(late), ":\n",
+                  join(std::views::iota(0, size()), "", [&](int each) { return whereabouts(each); }));
+    };
+    if (now - start > timeout_) {
+      raise(report() + "Every replica must call each collective. If one is only slow, raise INSTEP_TIMEOUT.");
+    }
+    if (now - start > kWarnAfter && !std::exchange(has_warned, true)) {
+      std::cerr << text("instep: ", report(), "It gives up after INSTEP_TIMEOUT, ", timeout_.count(), " s.\n");
+    }
+  }
+  if (inspected != start) publish({});
+}
+
+void Peers::check_peer(const Call& call, int peer, c10::function_ref<Ordinals()> holding_up) {
+  const Status status = channel(peer).status();
+  // It may have done its part just before it ended.
+  if (!status.is_final() || std::ranges::count(holding_up(), peer) == 0) return;
+  if (status.state == State::kFailed) raise(std::string(status.words.view()));
+  const std::string waiter = text("replica ", ordinal_, " waited for it in ", describe(call));
+  if (status.state == State::kLeft) {
+    raise(text("Replica ", peer, " finished while ", waiter, ". Every replica must call each collective."));
+  }
+  if (status.state == State::kDead) {
+    raise(text("Replica ", peer, " died while ", waiter, ". Its own output, or the kernel's log, may say why."));
+  }
+  raise(text("Replica ", peer, " stopped answering while ", waiter, ". Check its host and the network."));
+}
+
+Status Peers::status_of(int ordinal) const {
+  return ordinal == ordinal_ ? own_->status() : channel(ordinal).status();
+}
+
+std::vector<std::pair<int, uint64_t>> Peers::find_cycle() const {
+  std::vector<std::pair<int, uint64_t>> path;
+  for (int next = ordinal_; std::ranges::count(std::views::keys(path), next) == 0;) {
+    const Status status = status_of(next);
+    if (status.state != State::kWaiting) return {};
+    path.emplace_back(next, status.wait_id);
+    next = status.waiting_for;
+  }
+  return path;
+}
+
+std::string Peers::whereabouts(int ordinal) const {
+  const Status status = status_of(ordinal);
+  if (status.state == State::kWaiting) {
+    return text("  replica ", ordinal, " waits for replica ", status.waiting_for, " in ", status.words.view(), "\n");
+  }
+  return text("  replica ", ordinal, status.is_final() ? " has ended\n" : " is running, in no collective\n");
+}
+
+void Peers::publish(const Status& status) {
+  std::unique_lock lock(mutex_);
+  if (has_ended_) return;
+  own_->publish(status);
+  has_ended_ = status.is_final();
+  if (!has_ended_) return;
+  // Under the lock, so that no thread goes on to end the process before the peers have been told.
+  own_->ring();
+  for (const auto& channel : channels_) {
+    if (channel) channel->close();
+  }
+}
+
+void Peers::leave() { publish(status_with(State::kLeft, "This replica has left its job.")); }
+
+void Peers::fail(const std::string& reason) { publish(status_with(State::kFailed, reason)); }
+
+void Peers::raise(const std::string& reason) {
+  fail(reason);
+  C10_THROW_ERROR(DistBackendError, std::string(own_->status().words.view()));
+}
+
+void Peers::check() {
+  if (has_ended_) raise({});
+}
+
+}  // namespace instep::transport
