@@ -39,8 +39,17 @@ class _WholeBatch(torch.overrides.TorchFunctionMode):
             return self._batch_norm(*args, **kwargs)
         return func(*args, **(kwargs or {}))
 
-    def _batch_norm(self, x: Tensor, mean: Tensor | None, variance: Tensor | None, **options: Any) -> Tensor:
+    def _batch_norm(
+        self, x: Tensor, mean: Tensor | None, variance: Tensor | None, **options: Any
+    ) -> Tensor:
         weight, bias = options["weight"], options["bias"]
         return core.batch_norm(
-            x, weight, bias, mean, variance, options["momentum"], options["eps"], self._group.ordinals
+            x,
+            weight,
+            bias,
+            mean,
+            variance,
+            options["momentum"],
+            options["eps"],
+            self._group.ordinals,
         )

@@ -24,7 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     run.add_argument("--replicas", type=int, metavar="N", help="how many (default: 1)")
     run.add_argument("--platform", help="where they run (default: cpu)")
     run.add_argument("script", help="the Python file that each replica runs")
-    run.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments").required = False
+    run.add_argument(
+        "args", nargs=argparse.REMAINDER, help="the script's own arguments"
+    ).required = False
     options = parser.parse_args(arguments)
 
     try:

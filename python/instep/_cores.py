@@ -20,6 +20,8 @@ def _place(core: int) -> tuple[int, ...]:
     """Sorts the hardware threads of one core together, and the cores of one socket."""
     topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
     try:
-        return *(int((topology / name).read_text()) for name in ("physical_package_id", "core_id")), core
+        return *(
+            int((topology / name).read_text()) for name in ("physical_package_id", "core_id")
+        ), core
     except (OSError, ValueError):
         return 0, core, core

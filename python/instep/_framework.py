@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from instep import _job, _device_module
+from instep import _device_module, _job
 from instep._native import core
 
 

@@ -81,10 +81,14 @@ class _Dealer:
     """
 
     def __init__(self, source: DataLoader[Any], group: Group) -> None:
-        self._batches: Any = source.sampler if source.batch_sampler is None else source.batch_sampler
+        self._batches: Any = (
+            source.sampler if source.batch_sampler is None else source.batch_sampler
+        )
         self._group = group
         # Items that the loader does not batch cannot be divided.
-        self._drops_rest = source.batch_sampler is None or getattr(self._batches, "drop_last", False)
+        self._drops_rest = source.batch_sampler is None or getattr(
+            self._batches, "drop_last", False
+        )
 
     def __len__(self) -> int:
         ranks = self._group.size
@@ -92,7 +96,9 @@ class _Dealer:
             return len(self._batches) // ranks
         if type(self._batches) is not BatchSampler:
             return -(-len(self._batches) // ranks)
-        steps, rest = divmod(len(cast(Sized, self._batches.sampler)), self._batches.batch_size * ranks)
+        steps, rest = divmod(
+            len(cast(Sized, self._batches.sampler)), self._batches.batch_size * ranks
+        )
         return steps + (rest >= ranks)
 
     def __iter__(self) -> Iterator[Any]:

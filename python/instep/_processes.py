@@ -38,7 +38,9 @@ def run(work: bytes, count: int, role: str = "function") -> list[Report | None]:
         try:
             for ordinal, cores in enumerate(divide_cores(count)):
                 environment = _environment(ordinal, count, port, len(cores)) | {ROLE: role}
-                replicas.append(_Replica(orders, stack.enter_context(_anonymous_file()), environment, cores))
+                replicas.append(
+                    _Replica(orders, stack.enter_context(_anonymous_file()), environment, cores)
+                )
             while not _is_over([replica.process.poll() for replica in replicas]):
                 time.sleep(_POLL_SECONDS)
             return [replica.report() for replica in replicas]
@@ -83,7 +85,9 @@ class _Replica:
         if status > 0:
             return Report(failure=f"exited with status {status}.", status=status)
         hint = " The kernel does that when memory runs out." * (status == -signal.SIGKILL)
-        return Report(failure=f"was killed by {signal.Signals(-status).name}.{hint}", status=128 - status)
+        return Report(
+            failure=f"was killed by {signal.Signals(-status).name}.{hint}", status=128 - status
+        )
 
 
 # It asks to die with the launcher before it spends seconds on importing PyTorch. It drops the working
@@ -139,7 +143,11 @@ def _serve_store() -> Iterator[int]:
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
     )
     try:
         yield port

@@ -1,9 +1,11 @@
 """How a replica's work ends, and how its launcher hears of it."""
 
 import io
+import marshal
 import os
 import pickle
 import traceback
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -81,10 +83,18 @@ def pack(value: Any, device: str) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, types.CodeType):
+                # cloudpickle would drop the file's name, which errors need.
+                return marshal.loads, (marshal.dumps(item),)
             if not isinstance(item, torch.Tensor) or not item.is_xla:
                 return super().reducer_override(item)
             is_parameter = isinstance(item, torch.nn.Parameter)
-            return _place, (item.detach().cpu(), device, is_parameter, item.requires_grad and item.is_leaf)
+            return _place, (
+                item.detach().cpu(),
+                device,
+                is_parameter,
+                item.requires_grad and item.is_leaf,
+            )
 
     with io.BytesIO() as file:
         Pickler(file).dump(value)
@@ -95,6 +105,12 @@ def unpack(data: bytes) -> Any:
     return pickle.loads(data)
 
 
-def _place(data: torch.Tensor, device: str, is_parameter: bool, requires_grad: bool) -> torch.Tensor:
+def _place(
+    data: torch.Tensor, device: str, is_parameter: bool, requires_grad: bool
+) -> torch.Tensor:
     data = data.to(device)
-    return torch.nn.Parameter(data, requires_grad) if is_parameter else data.requires_grad_(requires_grad)
+    return (
+        torch.nn.Parameter(data, requires_grad)
+        if is_parameter
+        else data.requires_grad_(requires_grad)
+    )

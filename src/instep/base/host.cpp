@@ -1,9 +1,8 @@
 #include "instep/base/host.h"
 
-#include <pthread.h>
-
 #include <atomic>
 #include <mutex>
+#include <pthread.h>
 #include <unordered_set>
 
 namespace instep {

@@ -12,8 +12,8 @@ auto unlocked(Function&& function) {
   return torch::wrap_pybind_function_no_gil(std::forward<Function>(function));
 }
 
-// Makes the core report Python's lines and obey Python's signals. Code under the `libraries` folders is
-// not the user's.
+// Makes the core report Python's lines and obey Python's signals. Code under the `libraries`
+// folders is not the user's.
 void install_python_host(std::vector<std::string> libraries);
 
 void bind_device(pybind11::module_& module);

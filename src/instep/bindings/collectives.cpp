@@ -18,21 +18,26 @@ using collective::Replica;
 using collective::Tensors;
 using Optional = std::optional<at::Tensor>;
 
-void join(const c10::intrusive_ptr<c10d::Store>& store, int ordinal, int size, const std::string& node,
-          const std::string& version, const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect_hosts) {
+void join(const c10::intrusive_ptr<c10d::Store>& store, int ordinal, int size,
+          const std::string& node, const std::string& version,
+          const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect_hosts) {
   // Replicas that are threads have no other hosts to connect to.
-  Replica::current().join(transport::join_peers(*store, {ordinal, size, node, version, connect_hosts}),
-                          /*shares_client=*/!connect_hosts);
+  Replica::current().join(
+      transport::join_peers(*store, {ordinal, size, node, version, connect_hosts}),
+      /*shares_client=*/!connect_hosts);
 }
 
 void bind_replicas(py::module_& module) {
-  module.def("timeout", torch::wrap_pybind_function([] { return transport::timeout_from_environment().count(); }));
+  module.def("timeout", torch::wrap_pybind_function(
+                            [] { return transport::timeout_from_environment().count(); }));
   module.def("join", unlocked(join));
   module.def("has_joined", [] { return Replica::current().has_peers(); });
   module.def("ordinal", [] { return Replica::current().ordinal(); });
   module.def("world_size", [] { return Replica::current().size(); });
   module.def("finish", unlocked([] { Replica::current().finish(); }));
-  module.def("abandon", unlocked([](c10::DeviceIndex index, const std::string& reason) { Replica::at(index).abandon(reason); }));
+  module.def("abandon", unlocked([](c10::DeviceIndex index, const std::string& reason) {
+               Replica::at(index).abandon(reason);
+             }));
   module.def("make_backend", unlocked(collective::make_backend));
 }
 
@@ -40,16 +45,23 @@ void bind_data_parallelism(py::module_& module) {
   using parallel::GradientReducer;
   py::class_<GradientReducer, std::shared_ptr<GradientReducer>>(module, "GradientReducer")
       .def(py::init<const Tensors&, Group>())
-      .def("__call__", [](GradientReducer& self, py::handle /*parameter*/) { self.note_gradient(); })
+      .def("__call__",
+           [](GradientReducer& self, py::handle /*parameter*/) { self.note_gradient(); })
       .def("reduce", unlocked([](GradientReducer& self) { self.reduce(); }))
       .def("pause", &GradientReducer::pause);
   module.def("global_mean", unlocked(parallel::global_mean));
-  module.def("batch_norm", unlocked([](const at::Tensor& x, const Optional& weight, const Optional& bias, const Optional& mean,
-                                       const Optional& variance, double momentum, double epsilon, const Group& group) {
-    const auto or_undefined = [](const Optional& tensor) { return tensor.value_or(at::Tensor()); };
-    return parallel::batch_norm(x, {or_undefined(weight), or_undefined(bias), or_undefined(mean), or_undefined(variance)},
-                                momentum, epsilon, group);
-  }));
+  module.def(
+      "batch_norm", unlocked([](const at::Tensor& x, const Optional& weight, const Optional& bias,
+                                const Optional& mean, const Optional& variance, double momentum,
+                                double epsilon, const Group& group) {
+        const auto or_undefined = [](const Optional& tensor) {
+          return tensor.value_or(at::Tensor());
+        };
+        return parallel::batch_norm(
+            x,
+            {or_undefined(weight), or_undefined(bias), or_undefined(mean), or_undefined(variance)},
+            momentum, epsilon, group);
+      }));
 }
 
 }  // namespace
@@ -57,12 +69,14 @@ void bind_data_parallelism(py::module_& module) {
 void bind_collectives(py::module_& module) {
   bind_replicas(module);
   module.def("barrier", unlocked(collective::barrier));
-  module.def("all_reduce", unlocked([](const Tensors& inputs, const std::string& op, const Group& group) {
-    return collective::all_reduce(inputs, collective::parse_reduce(op), group);
-  }));
-  module.def("reduce_scatter", unlocked([](const Tensors& inputs, int64_t dim, const std::string& op, const Group& group) {
-    return collective::reduce_scatter(inputs, dim, collective::parse_reduce(op), group);
-  }));
+  module.def("all_reduce",
+             unlocked([](const Tensors& inputs, const std::string& op, const Group& group) {
+               return collective::all_reduce(inputs, collective::parse_reduce(op), group);
+             }));
+  module.def("reduce_scatter", unlocked([](const Tensors& inputs, int64_t dim,
+                                           const std::string& op, const Group& group) {
+               return collective::reduce_scatter(inputs, dim, collective::parse_reduce(op), group);
+             }));
   module.def("all_gather", unlocked(collective::all_gather));
   module.def("all_to_all", unlocked(collective::all_to_all));
   module.def("broadcast", unlocked(collective::broadcast));

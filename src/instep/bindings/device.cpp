@@ -13,16 +13,19 @@ using device::Device;
 py::dict metrics() {
   Device& device = Device::current();
   const graph::Metrics& counts = device.executor().metrics();
-  const auto seconds = [](const graph::Counter& nanoseconds) { return static_cast<double>(nanoseconds) * 1e-9; };
+  const auto seconds = [](const graph::Counter& nanoseconds) {
+    return static_cast<double>(nanoseconds) * 1e-9;
+  };
   const pjrt::PagePool::Usage memory = pjrt::plugin_heap().usage();
   using namespace py::literals;
-  return py::dict("compilations"_a = counts.compilations.load(), "executions"_a = counts.executions.load(),
-                  "fallbacks"_a = device.fallbacks(), "recorded_ops"_a = counts.recorded_ops.load(),
-                  "lowerings"_a = counts.lowerings.load(), "collectives"_a = counts.collectives.load(),
-                  "donated_bytes"_a = counts.donated_bytes.load(),
-                  "compile_seconds"_a = seconds(counts.compile_nanoseconds),
-                  "execute_seconds"_a = seconds(counts.execute_nanoseconds),
-                  "memory_bytes"_a = memory.in_use, "peak_memory_bytes"_a = memory.peak);
+  return py::dict(
+      "compilations"_a = counts.compilations.load(), "executions"_a = counts.executions.load(),
+      "fallbacks"_a = device.fallbacks(), "recorded_ops"_a = counts.recorded_ops.load(),
+      "lowerings"_a = counts.lowerings.load(), "collectives"_a = counts.collectives.load(),
+      "donated_bytes"_a = counts.donated_bytes.load(),
+      "compile_seconds"_a = seconds(counts.compile_nanoseconds),
+      "execute_seconds"_a = seconds(counts.execute_nanoseconds), "memory_bytes"_a = memory.in_use,
+      "peak_memory_bytes"_a = memory.peak);
 }
 
 }  // namespace
@@ -33,22 +36,27 @@ void bind_device(py::module_& module) {
   module.def("current_index", [] { return static_cast<int>(device::current_index()); });
   module.def("set_current_index", [](c10::DeviceIndex index) { device::current_index() = index; });
   module.def("team", unlocked([](int size) {
-    std::vector<int> indices;
-    for (const Device* member : Device::team(size)) indices.push_back(member->id().index());
-    return indices;
-  }));
+               std::vector<int> indices;
+               for (const Device* member : Device::team(size))
+                 indices.push_back(member->id().index());
+               return indices;
+             }));
   module.def("sync", unlocked([](bool wait) {
-    graph::Executor& executor = Device::current().executor();
-    executor.sync();
-    if (wait) executor.wait();
-  }));
+               graph::Executor& executor = Device::current().executor();
+               executor.sync();
+               if (wait) executor.wait();
+             }));
   module.def("metrics", torch::wrap_pybind_function(metrics));
   module.def("reset_peak_memory", [] { pjrt::plugin_heap().reset_peak(); });
   module.def("empty_cache", [] { pjrt::plugin_heap().drop_spare_blocks(); });
-  module.def("default_generator", [](c10::DeviceIndex index) { return device::default_generator(index); });
-  module.def("set_random_stream", [](uint64_t stream) { return device::set_random_stream(-1, stream); });
-  module.def("set_cpu_kernels", [](bool on) { return device::settings().use_cpu_kernels.exchange(on); });
-  module.def("set_host_bytes", [](int64_t bytes) { return device::settings().host_bytes.exchange(bytes); });
+  module.def("default_generator",
+             [](c10::DeviceIndex index) { return device::default_generator(index); });
+  module.def("set_random_stream",
+             [](uint64_t stream) { return device::set_random_stream(-1, stream); });
+  module.def("set_cpu_kernels",
+             [](bool on) { return device::settings().use_cpu_kernels.exchange(on); });
+  module.def("set_host_bytes",
+             [](int64_t bytes) { return device::settings().host_bytes.exchange(bytes); });
 }
 
 }  // namespace instep::bindings

@@ -14,13 +14,17 @@ class PythonHost final : public Host {
  public:
   explicit PythonHost(std::vector<std::string> libraries)
       : libraries_(std::move(libraries)),
-        main_thread_(py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>()),
+        main_thread_(py::module_::import("threading")
+                         .attr("main_thread")()
+                         .attr("ident")
+                         .cast<unsigned long>()),
         current_frames_(py::module_::import("sys").attr("_current_frames")) {}
 
   Line user_line() override {
     if (!Py_IsInitialized()) return unknown_line();
     const py::gil_scoped_acquire lock;
-    py::object frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    py::object frame =
+        py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
     if (const Line line = first_user_line(frame)) return line;
     // Autograd's own thread has no frames. The line that called backward() is the one to name.
     if (const Line line = first_user_line(current_frames_().attr("get")(main_thread_))) return line;
@@ -49,7 +53,8 @@ class PythonHost final : public Host {
   Line first_user_line(py::object frame) {
     while (frame && !frame.is_none()) {
       auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-      const auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
+      const auto code =
+          py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
       File& file = file_named(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename);
       if (file.is_users) {
         const int number = PyFrame_GetLineNumber(raw);
@@ -72,7 +77,8 @@ class PythonHost final : public Host {
     if (is_new) {
       file.name = py::reinterpret_borrow<py::object>(name);
       const std::string path = printable(file.name);
-      file.is_users = std::ranges::none_of(libraries_, [&](const std::string& folder) { return path.starts_with(folder); });
+      file.is_users = std::ranges::none_of(
+          libraries_, [&](const std::string& folder) { return path.starts_with(folder); });
     }
     return file;
   }

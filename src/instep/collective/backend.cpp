@@ -13,8 +13,8 @@ namespace {
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using Lists = std::vector<Tensors>;
 
-// A recorded collective is as good as done: whatever uses its result is ordered after it. Only sends
-// and receives have something left to do.
+// A recorded collective is as good as done: whatever uses its result is ordered after it. Only
+// sends and receives have something left to do.
 class Work final : public c10d::Work {
  public:
   Work(Tensors results, Replica& replica) : results_(std::move(results)), replica_(replica) {}
@@ -57,21 +57,26 @@ Reduce reduce_of(const c10d::ReduceOp& op) {
     case c10d::ReduceOp::BXOR:
       return Reduce::kXor;
     default:
-      TORCH_CHECK_VALUE(false, "The xla backend has no PREMUL_SUM. Multiply the tensor, and use SUM.");
+      TORCH_CHECK_VALUE(false,
+                        "The xla backend has no PREMUL_SUM. Multiply the tensor, and use SUM.");
   }
 }
 
-void check_fits(const at::Tensor& output, const at::Tensor& model, int64_t count, std::string_view call) {
-  TORCH_CHECK_VALUE(output.numel() == count && output.dtype() == model.dtype() && output.device() == model.device(),
-                    call, ": the output must hold ", count, " elements of ", model.dtype(), " on ", model.device(),
-                    ", but it is ", output.dtype(), output.sizes(), " on ", output.device(), ".");
+void check_fits(const at::Tensor& output, const at::Tensor& model, int64_t count,
+                std::string_view call) {
+  TORCH_CHECK_VALUE(output.numel() == count && output.dtype() == model.dtype() &&
+                        output.device() == model.device(),
+                    call, ": the output must hold ", count, " elements of ", model.dtype(), " on ",
+                    model.device(), ", but it is ", output.dtype(), output.sizes(), " on ",
+                    output.device(), ".");
 }
 
 class Backend final : public c10d::Backend {
  public:
   Backend(Group group, Replica& replica)
       : c10d::Backend(static_cast<int>(rank_in(group, replica)), static_cast<int>(group.size())),
-        group_(std::move(group)), replica_(replica) {}
+        group_(std::move(group)),
+        replica_(replica) {}
 
   // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
   const std::string getBackendName() const override { return "xla"; }
@@ -96,7 +101,8 @@ class Backend final : public c10d::Backend {
     return store(tensors, all_reduce(detached(tensors), reduce_of(options.reduceOp), group_));
   }
 
-  WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override {
     return allreduce(tensors, options);
   }
 
@@ -105,7 +111,8 @@ class Backend final : public c10d::Backend {
     return rank_ == options.rootRank ? store(tensors, results) : done(tensors);
   }
 
-  WorkPtr allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& /*options*/) override {
+  WorkPtr allgather(Lists& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& /*options*/) override {
     Tensors all;
     for (size_t i = 0; i < inputs.size(); ++i) {
       check_one_each(outputs.at(i), "all_gather");
@@ -120,7 +127,8 @@ class Backend final : public c10d::Backend {
     return done(all);
   }
 
-  WorkPtr allgather_coalesced(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
+  WorkPtr allgather_coalesced(Lists& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override {
     // These come by rank, and then by input.
     Lists by_input(inputs.size());
     for (const Tensors& of_rank : outputs) {
@@ -129,58 +137,68 @@ class Backend final : public c10d::Backend {
     return allgather(by_input, inputs, options);
   }
 
-  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& /*options*/) override {
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& /*options*/) override {
     for (size_t i = 0; i < inputs.size(); ++i) {
       check_fits(outputs.at(i), inputs[i], inputs[i].numel() * size_, "all_gather_into_tensor");
     }
     return store(outputs, all_gather(detached(inputs), 0, group_));
   }
 
-  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options) override {
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override {
     Tensors outputs{output};
     Tensors inputs{input};
     return allgather_into_tensor_coalesced(outputs, inputs, options);
   }
 
-  WorkPtr reduce_scatter(Tensors& outputs, Lists& inputs, const c10d::ReduceScatterOptions& options) override {
+  WorkPtr reduce_scatter(Tensors& outputs, Lists& inputs,
+                         const c10d::ReduceScatterOptions& options) override {
     for (size_t i = 0; i < outputs.size(); ++i) {
       const Tensors parts = detached(inputs.at(i));
       check_one_each(parts, "reduce_scatter");
       check_fits(outputs[i], parts[rank_], parts[rank_].numel(), "reduce_scatter");
       const Reduce op = reduce_of(options.reduceOp);
-      store({outputs[i]}, {are_alike(parts) ? collective::reduce_scatter({at::stack(parts)}, 0, op, group_)[0]
-                                            : all_reduce(parts, op, group_)[rank_]});
+      store({outputs[i]},
+            {are_alike(parts) ? collective::reduce_scatter({at::stack(parts)}, 0, op, group_)[0]
+                              : all_reduce(parts, op, group_)[rank_]});
     }
     return done(outputs);
   }
 
-  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) override {
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override {
     for (size_t i = 0; i < inputs.size(); ++i) {
       check_fits(outputs.at(i), inputs[i], inputs[i].numel() / size_, "reduce_scatter_tensor");
     }
-    return store(outputs, collective::reduce_scatter(detached(inputs), 0, reduce_of(options.reduceOp), group_));
+    return store(outputs, collective::reduce_scatter(detached(inputs), 0,
+                                                     reduce_of(options.reduceOp), group_));
   }
 
-  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input, const c10d::ReduceScatterOptions& options) override {
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override {
     Tensors outputs{output};
     Tensors inputs{input};
     return reduce_scatter_tensor_coalesced(outputs, inputs, options);
   }
 
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_sizes,
-                        std::vector<int64_t>& input_sizes, const c10d::AllToAllOptions& /*options*/) override {
+                        std::vector<int64_t>& input_sizes,
+                        const c10d::AllToAllOptions& /*options*/) override {
     if (output_sizes.empty() && input_sizes.empty()) {
       check_fits(output, input, input.numel(), "all_to_all_single");
       return store({output}, all_to_all({input.detach()}, 0, 0, group_));
     }
     const auto split = [&](const at::Tensor& x, const std::vector<int64_t>& sizes) {
-      return x.detach().split_with_sizes(sizes.empty() ? std::vector(size_, x.size(0) / size_) : sizes);
+      return x.detach().split_with_sizes(sizes.empty() ? std::vector(size_, x.size(0) / size_)
+                                                       : sizes);
     };
     swap("all_to_all_single", split(input, input_sizes), split(output, output_sizes));
     return done({output});
   }
 
-  WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& /*options*/) override {
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& /*options*/) override {
     swap("all_to_all", inputs, outputs);
     return done(outputs);
   }
@@ -226,22 +244,26 @@ class Backend final : public c10d::Backend {
   }
 
   static bool are_alike(const Tensors& tensors) {
-    return std::ranges::all_of(tensors, [&](const at::Tensor& x) { return x.sizes() == tensors[0].sizes(); });
+    return std::ranges::all_of(
+        tensors, [&](const at::Tensor& x) { return x.sizes() == tensors[0].sizes(); });
   }
 
   void check_one_each(const Tensors& list, std::string_view call) const {
-    TORCH_CHECK_VALUE(std::ssize(list) == size_, call, ": the list must hold a tensor for each of the ", size_,
-                      " ranks, not ", list.size(), ".");
+    TORCH_CHECK_VALUE(std::ssize(list) == size_, call,
+                      ": the list must hold a tensor for each of the ", size_, " ranks, not ",
+                      list.size(), ".");
   }
 
   void send_to_each(Messages& messages, const Tensors& tensors) const {
     check_one_each(tensors, messages.name());
-    for (int rank = 0; rank < size_; ++rank) messages.send(tensors[rank], group_[rank], kCollectiveTag);
+    for (int rank = 0; rank < size_; ++rank)
+      messages.send(tensors[rank], group_[rank], kCollectiveTag);
   }
 
   void receive_from_each(Messages& messages, const Tensors& tensors) const {
     check_one_each(tensors, messages.name());
-    for (int rank = 0; rank < size_; ++rank) messages.receive(tensors[rank], group_[rank], kCollectiveTag);
+    for (int rank = 0; rank < size_; ++rank)
+      messages.receive(tensors[rank], group_[rank], kCollectiveTag);
   }
 
   // An all-to-all whose parts may differ in size.

@@ -11,8 +11,10 @@ void call_backend(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& arguments = op.schema().arguments();
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].name() != "process_group") continue;
-    const auto group = torch::jit::peek(*stack, i, arguments.size()).toCustomClass<c10d::ProcessGroup>();
-    TORCH_CHECK(group->hasBackendForDeviceType(c10::kCPU) && group->getBackend(c10::kCPU)->getBackendName() == "xla",
+    const auto group =
+        torch::jit::peek(*stack, i, arguments.size()).toCustomClass<c10d::ProcessGroup>();
+    TORCH_CHECK(group->hasBackendForDeviceType(c10::kCPU) &&
+                    group->getBackend(c10::kCPU)->getBackendName() == "xla",
                 "Collectives on xla tensors need a process group whose only backend is \"xla\". "
                 "Call init_process_group(\"xla\"); it takes CPU tensors too.");
   }
@@ -23,10 +25,11 @@ void call_backend(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 TORCH_LIBRARY_IMPL(c10d, XLA, library) {
   for (const char* name :
-       {"allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "allgather_", "_allgather_base_",
-        "allgather_coalesced_", "allgather_into_tensor_coalesced_", "reduce_scatter_", "_reduce_scatter_base_",
-        "reduce_scatter_tensor_coalesced_", "gather_", "scatter_", "alltoall_", "alltoall_base_", "barrier",
-        "send", "recv_", "recv_any_source_"}) {
+       {"allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "allgather_",
+        "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_",
+        "reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_", "gather_",
+        "scatter_", "alltoall_", "alltoall_base_", "barrier", "send", "recv_",
+        "recv_any_source_"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&call_backend>());
   }
 }

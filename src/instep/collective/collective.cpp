@@ -8,11 +8,13 @@
 namespace instep::collective {
 namespace {
 
-constexpr std::array<std::string_view, 8> kReduceNames{"sum", "mean", "product", "min", "max", "and", "or", "xor"};
+constexpr std::array<std::string_view, 8> kReduceNames{"sum", "mean", "product", "min",
+                                                       "max", "and",  "or",      "xor"};
 
 std::string describe_types(const std::vector<hlo::Type>& types) {
   const std::string each = join(types, ", ", [](const hlo::Type& type) {
-    return text(c10::getDtypeNames(lower::scalar_type_of(type.dtype)).first, "[", join(type.shape), "]");
+    return text(c10::getDtypeNames(lower::scalar_type_of(type.dtype)).first, "[", join(type.shape),
+                "]");
   });
   if (types.size() <= 4) return each;
   // An error shows only the start of a long list, so lead with what tells two apart.
@@ -35,7 +37,8 @@ std::string describe_messages(std::string_view verb, std::string_view prepositio
 
 Reduce parse_reduce(std::string_view name) {
   const auto* found = std::ranges::find(kReduceNames, name);
-  TORCH_CHECK_VALUE(found != kReduceNames.end(), "There is no reduction \"", name, "\". Choose from ", join(kReduceNames), ".");
+  TORCH_CHECK_VALUE(found != kReduceNames.end(), "There is no reduction \"", name,
+                    "\". Choose from ", join(kReduceNames), ".");
   return static_cast<Reduce>(found - kReduceNames.begin());
 }
 
@@ -64,9 +67,9 @@ hlo::Type Collective::output_type(hlo::Type input) const {
 
 std::string Collective::describe(const std::vector<hlo::Type>& inputs) const {
   if (kind == Kind::kExchange) {
-    const std::string messages =
-        describe_messages("send ", " to replica ", inputs, route) +
-        describe_messages("receive ", " from replica ", received, std::span(route).subspan(2 * inputs.size()));
+    const std::string messages = describe_messages("send ", " to replica ", inputs, route) +
+                                 describe_messages("receive ", " from replica ", received,
+                                                   std::span(route).subspan(2 * inputs.size()));
     return text(name, "(", messages.substr(0, messages.size() - 2), ")");
   }
   std::vector<std::string> parts{text("group=[", join(group), "]")};
@@ -74,12 +77,14 @@ std::string Collective::describe(const std::vector<hlo::Type>& inputs) const {
   if (splits()) parts.push_back(text(joins() ? "split_dim=" : "dim=", split_dim));
   if (joins()) parts.push_back(text(splits() ? "concat_dim=" : "dim=", join_dim));
   if (kind == Kind::kFetch) parts.push_back(text("sources=[", join(route), "]"));
-  if (!inputs.empty()) parts.insert(inputs.size() <= 4 ? parts.begin() : parts.end(), describe_types(inputs));
+  if (!inputs.empty())
+    parts.insert(inputs.size() <= 4 ? parts.begin() : parts.end(), describe_types(inputs));
   return text(name, "(", join(parts), ")");
 }
 
 std::vector<int64_t> Collective::encode() const {
-  std::vector<int64_t> words{static_cast<int64_t>(kind), static_cast<int64_t>(op), split_dim, join_dim};
+  std::vector<int64_t> words{static_cast<int64_t>(kind), static_cast<int64_t>(op), split_dim,
+                             join_dim};
   const auto append = [&](const std::vector<int64_t>& list) {
     words.push_back(std::ssize(list));
     words.insert(words.end(), list.begin(), list.end());

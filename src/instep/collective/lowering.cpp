@@ -15,12 +15,15 @@ using namespace lower;
 class Transport {
  public:
   // The replica and the line are inputs, so that all replicas and call sites share one program.
-  Transport(const Collective& collective, const Values& inputs, const Number& replica, const Number& line)
+  Transport(const Collective& collective, const Values& inputs, const Number& replica,
+            const Number& line)
       : collective_(collective),
         description_(collective.describe(types_of(inputs))),
-        site_(concatenate({reshape(replica.to(DType::kI64), {1}), reshape(line.to(DType::kI64), {1})}, 0)) {}
+        site_(concatenate(
+            {reshape(replica.to(DType::kI64), {1}), reshape(line.to(DType::kI64), {1})}, 0)) {}
 
-  Values call(Kind kind, const Values& inputs, const std::vector<Type>& outputs, bool in_place) const {
+  Values call(Kind kind, const Values& inputs, const std::vector<Type>& outputs,
+              bool in_place) const {
     CustomCall call{.target = "instep.collective",
                     .operands = {context().token(), site_},
                     .results = {kTokenType},
@@ -45,8 +48,10 @@ class Transport {
   Value site_;
 };
 
-Values through_transport(const Collective& collective, const Transport& transport, const Values& inputs) {
-  if (collective.kind == Kind::kExchange) return transport.call(collective.kind, inputs, collective.received, false);
+Values through_transport(const Collective& collective, const Transport& transport,
+                         const Values& inputs) {
+  if (collective.kind == Kind::kExchange)
+    return transport.call(collective.kind, inputs, collective.received, false);
   Values sent;
   std::vector<Type> arrived;
   for (Value x : inputs) {
@@ -61,33 +66,41 @@ Values through_transport(const Collective& collective, const Transport& transpor
   }
   Values results = transport.call(collective.kind, sent, arrived, types_of(sent) == arrived);
   for (size_t i = 0; collective.joins() && i < results.size(); ++i) {
-    results[i] = reshape(move_dim(results[i], 0, collective.join_dim), collective.output_type(inputs[i].type()).shape);
+    results[i] = reshape(move_dim(results[i], 0, collective.join_dim),
+                         collective.output_type(inputs[i].type()).shape);
   }
   return results;
 }
 
 // XLA's CPU runtime aborts the process if a peer is late or differs, and reorders collectives that
-// do not depend on each other. So each native op waits for a barrier in which the calls are compared,
-// and the next barrier waits for the op.
-Values natively(const Collective& collective, const Transport& transport, const Values& inputs, int64_t ordinal, int64_t devices) {
+// do not depend on each other. So each native op waits for a barrier in which the calls are
+// compared, and the next barrier waits for the op.
+Values natively(const Collective& collective, const Transport& transport, const Values& inputs,
+                int64_t ordinal, int64_t devices) {
   Values results;
   for (const Value input : inputs) {
     const Value admitted = transport.call(Kind::kBarrier, {input}, {input.type()}, true)[0];
-    const Value result = results.emplace_back(native_collective(collective, admitted, ordinal, devices));
-    const CustomCall after{.target = "instep.after", .operands = {context().token(), result}, .results = {kTokenType}, .has_side_effect = true};
+    const Value result =
+        results.emplace_back(native_collective(collective, admitted, ordinal, devices));
+    const CustomCall after{.target = "instep.after",
+                           .operands = {context().token(), result},
+                           .results = {kTokenType},
+                           .has_side_effect = true};
     context().set_token(after.emit(context())[0]);
   }
   return results;
 }
 
 // `devices` is the number that share the replica's client, or zero if they are processes.
-Values lower_collective(const Values& inputs, const std::string& name, const std::vector<int64_t>& encoded,
-                        int64_t ordinal, int64_t devices, const Number& replica, const Number& line) {
+Values lower_collective(const Values& inputs, const std::string& name,
+                        const std::vector<int64_t>& encoded, int64_t ordinal, int64_t devices,
+                        const Number& replica, const Number& line) {
   Collective collective = Collective::decode(encoded);
   collective.name = name;
   const Transport transport(collective, inputs, replica, line);
-  return has_native_form(collective, devices) ? natively(collective, transport, inputs, ordinal, devices)
-                                              : through_transport(collective, transport, inputs);
+  return has_native_form(collective, devices)
+             ? natively(collective, transport, inputs, ordinal, devices)
+             : through_transport(collective, transport, inputs);
 }
 
 }  // namespace
@@ -98,9 +111,14 @@ Tensors record(const Collective& collective, const Tensors& inputs, const Replic
       "int replica, int line, Device device) -> Tensor[]"));
   static auto* op = new device::Op(lowering_of(lower_collective));
   const bool is_native = replica.shares_client();
-  torch::jit::Stack stack{inputs, collective.name, collective.encode(), is_native ? replica.ordinal() : 0,
-                          is_native ? replica.size() : 0, static_cast<int64_t>(replica.index()),
-                          reinterpret_cast<int64_t>(collective.line), replica.device().id()};
+  torch::jit::Stack stack{inputs,
+                          collective.name,
+                          collective.encode(),
+                          is_native ? replica.ordinal() : 0,
+                          is_native ? replica.size() : 0,
+                          static_cast<int64_t>(replica.index()),
+                          reinterpret_cast<int64_t>(collective.line),
+                          replica.device().id()};
   TORCH_INTERNAL_ASSERT(op->record(*schema, stack) == device::Op::Result::kRecorded);
   return stack[0].toTensorVector();
 }

@@ -22,8 +22,9 @@ Messages::Messages(std::string name)
     : collective_{.name = std::move(name), .kind = Kind::kExchange, .line = host().user_line()} {}
 
 at::Tensor Messages::admit(const at::Tensor& tensor) {
-  TORCH_CHECK_VALUE(device_.value_or(tensor.device()) == tensor.device(), name(), ": the tensors are on both ",
-                    *device_, " and ", tensor.device(), ". Put them all on one device.");
+  TORCH_CHECK_VALUE(device_.value_or(tensor.device()) == tensor.device(), name(),
+                    ": the tensors are on both ", *device_, " and ", tensor.device(),
+                    ". Put them all on one device.");
   device_ = tensor.device();
   return as_plain(tensor.detach());
 }
@@ -35,7 +36,8 @@ void Messages::send(const at::Tensor& tensor, int64_t ordinal, int64_t tag) {
 
 void Messages::receive(const at::Tensor& tensor, int64_t ordinal, int64_t tag) {
   const at::Tensor& destination = destinations_.emplace_back(admit(tensor));
-  collective_.received.push_back({lower::dtype_of(destination.scalar_type()), destination.sizes().vec()});
+  collective_.received.push_back(
+      {lower::dtype_of(destination.scalar_type()), destination.sizes().vec()});
   sources_.insert(sources_.end(), {ordinal, tag});
 }
 

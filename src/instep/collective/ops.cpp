@@ -31,7 +31,8 @@ class Derivative {
     if (forward_.kind == Kind::kFetch) return of_fetch(grads);
     // Every replica's loss sees every gathered piece, so a piece's gradient sums over the group.
     const Kind kind = forward_.kind == Kind::kAllGather ? Kind::kReduceScatter : Kind::kAllToAll;
-    return transposed({.kind = kind, .split_dim = forward_.join_dim, .join_dim = forward_.split_dim}, grads);
+    return transposed(
+        {.kind = kind, .split_dim = forward_.join_dim, .join_dim = forward_.split_dim}, grads);
   }
 
  private:
@@ -46,10 +47,15 @@ class Derivative {
 
   Tensors of_reduction(const Tensors& grads, const Tensors& inputs) const {
     // The gradient with respect to the whole reduced array.
-    Tensors whole = transposed({.kind = forward_.splits() ? Kind::kAllGather : Kind::kAllReduce, .join_dim = forward_.split_dim}, grads);
+    Tensors whole = transposed({.kind = forward_.splits() ? Kind::kAllGather : Kind::kAllReduce,
+                                .join_dim = forward_.split_dim},
+                               grads);
     if (forward_.op == Reduce::kSum) return whole;
-    if (forward_.op == Reduce::kMean) return each(whole, [&](const at::Tensor& grad, size_t) { return grad / size(); });
-    const Tensors stacks = transposed({.kind = Kind::kAllGather}, each(inputs, [](const at::Tensor& x, size_t) { return x.unsqueeze(0); }));
+    if (forward_.op == Reduce::kMean)
+      return each(whole, [&](const at::Tensor& grad, size_t) { return grad / size(); });
+    const Tensors stacks =
+        transposed({.kind = Kind::kAllGather},
+                   each(inputs, [](const at::Tensor& x, size_t) { return x.unsqueeze(0); }));
     return each(whole, [&](const at::Tensor& grad, size_t i) { return grad * slope(stacks[i]); });
   }
 
@@ -64,7 +70,8 @@ class Derivative {
       return others;
     }
     // Ties share the gradient evenly, as in torch.amax.
-    const at::Tensor wins = stack.eq(forward_.op == Reduce::kMax ? stack.amax(0) : stack.amin(0)).to(stack.scalar_type());
+    const at::Tensor wins = stack.eq(forward_.op == Reduce::kMax ? stack.amax(0) : stack.amin(0))
+                                .to(stack.scalar_type());
     return wins[rank_] / wins.sum(0);
   }
 
@@ -72,9 +79,12 @@ class Derivative {
     const std::vector<int64_t>& sources = forward_.route;
     if (sources[0] >= 0 && std::ranges::count(sources, sources[0]) == size()) {
       // Every rank keeps the sum in its graph, so that all take part in a second derivative.
-      return each(transposed({.kind = Kind::kAllReduce}, grads), [&](const at::Tensor& sum, size_t) {
-        return rank_ == sources[0] ? sum : sum.masked_fill(at::ones({}, sum.options().dtype(at::kBool)), 0);
-      });
+      return each(transposed({.kind = Kind::kAllReduce}, grads),
+                  [&](const at::Tensor& sum, size_t) {
+                    return rank_ == sources[0]
+                               ? sum
+                               : sum.masked_fill(at::ones({}, sum.options().dtype(at::kBool)), 0);
+                  });
     }
     std::vector<int64_t> targets(size(), -1);
     for (int64_t target = 0; target < size(); ++target) {
@@ -95,7 +105,8 @@ struct Saved : torch::CustomClassHolder {
 };
 
 struct CollectiveFunction : torch::autograd::Function<CollectiveFunction> {
-  static Tensors forward(AutogradContext* context, at::TensorList inputs, const Collective& collective) {
+  static Tensors forward(AutogradContext* context, at::TensorList inputs,
+                         const Collective& collective) {
     const auto saved = c10::make_intrusive<Saved>();
     saved->collective = collective;
     saved->rank = rank_in(collective.group, Replica::of(inputs[0]));
@@ -138,15 +149,18 @@ Group group_for(const Tensors& inputs, const Group& group, std::string_view name
   return resolve(group, inputs.empty() ? Replica::current() : Replica::of(inputs[0]), name);
 }
 
-// The tensors of a list share one dimension. With `allows_scalar`, a scalar counts as a vector of one.
+// The tensors of a list share one dimension. With `allows_scalar`, a scalar counts as a vector of
+// one.
 int64_t common_dim(const Tensors& inputs, int64_t dim, std::string_view name, bool allows_scalar) {
   std::optional<int64_t> common;
   for (const at::Tensor& x : inputs) {
     const int64_t rank = allows_scalar ? std::max<int64_t>(x.dim(), 1) : x.dim();
-    TORCH_CHECK_INDEX(dim >= -rank && dim < rank, name, ": a tensor of shape ", x.sizes(), " has no dim ", dim, ".");
+    TORCH_CHECK_INDEX(dim >= -rank && dim < rank, name, ": a tensor of shape ", x.sizes(),
+                      " has no dim ", dim, ".");
     const int64_t wrapped = dim < 0 ? dim + rank : dim;
     TORCH_CHECK_VALUE(common.value_or(wrapped) == wrapped, name, ": dim ", dim,
-                      " is not the same dimension in tensors of different ranks. Count it from the front, or make a call for each rank.");
+                      " is not the same dimension in tensors of different ranks. Count it from the "
+                      "front, or make a call for each rank.");
     common = wrapped;
   }
   return common.value_or(0);
@@ -156,8 +170,9 @@ int64_t divisible_dim(const Tensors& inputs, int64_t dim, const Collective& coll
   const int64_t replicas = std::ssize(collective.group);
   const int64_t wrapped = common_dim(inputs, dim, collective.name, /*allows_scalar=*/false);
   for (const at::Tensor& x : inputs) {
-    TORCH_CHECK_VALUE(x.size(wrapped) % replicas == 0, collective.name, ": dim ", dim, " of shape ", x.sizes(),
-                      " does not divide among ", replicas, " replicas. Pad it to a multiple of ", replicas, ".");
+    TORCH_CHECK_VALUE(x.size(wrapped) % replicas == 0, collective.name, ": dim ", dim, " of shape ",
+                      x.sizes(), " does not divide among ", replicas,
+                      " replicas. Pad it to a multiple of ", replicas, ".");
   }
   return wrapped;
 }
@@ -168,8 +183,9 @@ Collective named(std::string name, Kind kind, const Tensors& inputs, const Group
 }
 
 void check_rank(const Collective& collective, int64_t rank) {
-  TORCH_CHECK_VALUE(rank >= 0 && rank < std::ssize(collective.group), collective.name, ": there is no rank ", rank,
-                    " in a group of ", collective.group.size(), ". A rank is a place in the group, from 0.");
+  TORCH_CHECK_VALUE(rank >= 0 && rank < std::ssize(collective.group), collective.name,
+                    ": there is no rank ", rank, " in a group of ", collective.group.size(),
+                    ". A rank is a place in the group, from 0.");
 }
 
 }  // namespace
@@ -193,7 +209,8 @@ Tensors reduce_scatter(const Tensors& inputs, int64_t dim, Reduce op, const Grou
   return differentiable(std::move(collective), inputs);
 }
 
-Tensors all_to_all(const Tensors& inputs, int64_t split_dim, int64_t concat_dim, const Group& group) {
+Tensors all_to_all(const Tensors& inputs, int64_t split_dim, int64_t concat_dim,
+                   const Group& group) {
   Collective collective = named("all_to_all", Kind::kAllToAll, inputs, group);
   collective.split_dim = divisible_dim(inputs, split_dim, collective);
   collective.join_dim = common_dim(inputs, concat_dim, collective.name, /*allows_scalar=*/false);
@@ -207,15 +224,17 @@ Tensors broadcast(const Tensors& inputs, int64_t source, const Group& group) {
   return differentiable(std::move(collective), inputs);
 }
 
-Tensors permute(const Tensors& inputs, const std::vector<std::pair<int64_t, int64_t>>& pairs, const Group& group) {
+Tensors permute(const Tensors& inputs, const std::vector<std::pair<int64_t, int64_t>>& pairs,
+                const Group& group) {
   Collective collective = named("permute", Kind::kFetch, inputs, group);
   collective.route.assign(collective.group.size(), -1);
   for (const auto& [source, target] : pairs) {
     check_rank(collective, source);
     check_rank(collective, target);
-    TORCH_CHECK_VALUE(collective.route[target] < 0 && std::ranges::count(collective.route, source) == 0,
-                      "permute: the pair (", source, ", ", target,
-                      ") repeats a source or a target. To send one tensor to many, use broadcast.");
+    TORCH_CHECK_VALUE(
+        collective.route[target] < 0 && std::ranges::count(collective.route, source) == 0,
+        "permute: the pair (", source, ", ", target,
+        ") repeats a source or a target. To send one tensor to many, use broadcast.");
     collective.route[target] = source;
   }
   return differentiable(std::move(collective), inputs);

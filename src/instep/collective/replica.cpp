@@ -68,8 +68,10 @@ void Replica::run_deferred() {
 Group resolve(const Group& group, const Replica& replica, std::string_view call) {
   if (group.empty()) return hlo::dim_range(0, replica.size());
   const std::set distinct(group.begin(), group.end());
-  TORCH_CHECK_VALUE(distinct.size() == group.size() && *distinct.begin() >= 0 && *distinct.rbegin() < replica.size(),
-                    call, ": the group [", join(group), "] must list distinct ordinals from 0 to ", replica.size() - 1, ".");
+  TORCH_CHECK_VALUE(distinct.size() == group.size() && *distinct.begin() >= 0 &&
+                        *distinct.rbegin() < replica.size(),
+                    call, ": the group [", join(group), "] must list distinct ordinals from 0 to ",
+                    replica.size() - 1, ".");
   TORCH_CHECK_VALUE(distinct.contains(replica.ordinal()), call, ": replica ", replica.ordinal(),
                     " is not in the group [", join(group), "]. Only its members may call.");
   return group;

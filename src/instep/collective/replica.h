@@ -10,8 +10,8 @@
 
 namespace instep::collective {
 
-// A device's place in a job. It hangs off the device, not the thread, because autograd runs backward
-// on threads of its own.
+// A device's place in a job. It hangs off the device, not the thread, because autograd runs
+// backward on threads of its own.
 class Replica {
  public:
   // A negative index means the current device. One that has joined no job is alone in its own.

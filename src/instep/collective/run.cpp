@@ -12,17 +12,22 @@
 namespace instep::collective {
 namespace {
 
-hlo::Type type_of(const at::Tensor& x) { return {lower::dtype_of(x.scalar_type()), x.sizes().vec()}; }
+hlo::Type type_of(const at::Tensor& x) {
+  return {lower::dtype_of(x.scalar_type()), x.sizes().vec()};
+}
 
 std::vector<transport::Buffer> buffers_of(const Tensors& tensors) {
   std::vector<transport::Buffer> buffers;
   for (const at::Tensor& x : tensors) {
-    buffers.push_back({lower::dtype_of(x.scalar_type()), static_cast<std::byte*>(x.data_ptr()), x.numel()});
+    buffers.push_back(
+        {lower::dtype_of(x.scalar_type()), static_cast<std::byte*>(x.data_ptr()), x.numel()});
   }
   return buffers;
 }
 
-at::Tensor empty_on_cpu(const hlo::Type& type) { return at::empty(type.shape, lower::scalar_type_of(type.dtype)); }
+at::Tensor empty_on_cpu(const hlo::Type& type) {
+  return at::empty(type.shape, lower::scalar_type_of(type.dtype));
+}
 
 Tensors run_on_host(const Collective& collective, const Tensors& inputs, const Replica& replica) {
   std::vector<hlo::Type> types;
@@ -31,21 +36,30 @@ Tensors run_on_host(const Collective& collective, const Tensors& inputs, const R
   for (const hlo::Type& type : collective.received) arrived.push_back(empty_on_cpu(type));
   for (at::Tensor x : inputs) {
     types.push_back(type_of(x));
-    if (collective.kind != Kind::kExchange) arrived.push_back(empty_on_cpu(collective.arrived_type(types.back())));
+    if (collective.kind != Kind::kExchange)
+      arrived.push_back(empty_on_cpu(collective.arrived_type(types.back())));
     if (collective.splits()) {
       const int64_t size = std::ssize(collective.group);
-      x = x.unflatten(collective.split_dim, {size, x.size(collective.split_dim) / size}).movedim(collective.split_dim, 0);
+      x = x.unflatten(collective.split_dim, {size, x.size(collective.split_dim) / size})
+              .movedim(collective.split_dim, 0);
     }
     sent.push_back(x.contiguous());
   }
   // It owns what it uses: after Ctrl-C it outlives this call.
-  replica.device().executor().run_in_order([=, &peers = replica.peers(), description = collective.describe(types)] {
-    transport::run(peers, {.kind = collective.kind, .op = collective.op, .members = collective.group,
-                           .route = collective.route, .description = description, .line = collective.line,
-                           .inputs = buffers_of(sent), .outputs = buffers_of(arrived)});
-  });
+  replica.device().executor().run_in_order(
+      [=, &peers = replica.peers(), description = collective.describe(types)] {
+        transport::run(peers, {.kind = collective.kind,
+                               .op = collective.op,
+                               .members = collective.group,
+                               .route = collective.route,
+                               .description = description,
+                               .line = collective.line,
+                               .inputs = buffers_of(sent),
+                               .outputs = buffers_of(arrived)});
+      });
   for (size_t i = 0; collective.joins() && i < arrived.size(); ++i) {
-    arrived[i] = arrived[i].movedim(0, collective.join_dim).reshape(collective.output_type(types[i]).shape);
+    arrived[i] =
+        arrived[i].movedim(0, collective.join_dim).reshape(collective.output_type(types[i]).shape);
   }
   return arrived;
 }
@@ -71,7 +85,8 @@ void check_reduction(const Collective& collective, const at::Tensor& x) {
   refuse_unless(op != Reduce::kMean || !is_whole, "Convert to a float first, or use \"sum\".");
   refuse_unless(op < Reduce::kAnd || is_whole, "It takes bools and integers.");
   refuse_unless(!x.is_complex() || op <= Reduce::kMean, "Use \"sum\" or \"mean\".");
-  refuse_unless(x.is_complex() || lower::find_dtype(x.scalar_type()), "Convert to a wider float first.");
+  refuse_unless(x.is_complex() || lower::find_dtype(x.scalar_type()),
+                "Convert to a wider float first.");
 }
 
 at::Tensor as_dtype(const at::Tensor& plain, at::ScalarType dtype) {
@@ -94,18 +109,23 @@ Tensors run(Collective collective, const Tensors& inputs, std::optional<c10::Dev
   Replica& replica = is_on_device ? Replica::at(device->index()) : Replica::current();
   Tensors plain;
   for (const at::Tensor& x : inputs) {
-    TORCH_CHECK_VALUE(x.device() == device && (x.is_xla() || x.is_cpu()) && x.layout() == at::kStrided,
-                      collective.name, " takes dense tensors that are all on instep.device() or all on the CPU, but got ",
-                      x.toString(), " on ", x.device(), ".");
+    TORCH_CHECK_VALUE(
+        x.device() == device && (x.is_xla() || x.is_cpu()) && x.layout() == at::kStrided,
+        collective.name,
+        " takes dense tensors that are all on instep.device() or all on the CPU, but got ",
+        x.toString(), " on ", x.device(), ".");
     if (collective.reduces()) check_reduction(collective, x);
-    plain.push_back(as_plain(x.is_complex() && x.dim() == 0 && collective.joins() ? x.unsqueeze(0) : x));
+    plain.push_back(
+        as_plain(x.is_complex() && x.dim() == 0 && collective.joins() ? x.unsqueeze(0) : x));
   }
-  if (collective.group.size() == 1 && (collective.kind != Kind::kExchange || !replica.has_peers())) {
+  if (collective.group.size() == 1 &&
+      (collective.kind != Kind::kExchange || !replica.has_peers())) {
     return run_alone(collective, inputs);
   }
   replica.run_deferred();
   if (!collective.line) collective.line = host().user_line();
-  Tensors outputs = is_on_device ? record(collective, plain, replica) : run_on_host(collective, plain, replica);
+  Tensors outputs =
+      is_on_device ? record(collective, plain, replica) : run_on_host(collective, plain, replica);
   for (size_t i = 0; collective.kind != Kind::kExchange && i < outputs.size(); ++i) {
     outputs[i] = as_dtype(outputs[i], inputs[i].scalar_type());
   }

@@ -9,7 +9,10 @@ namespace {
 // The operands for some of the samples.
 struct Samples {
   Samples(const Kernel& kernel, int64_t begin, int64_t end)
-      : kernel(kernel), begin(begin), end(end), is_causal(kernel.call.attribute<int64_t>("is_causal") != 0),
+      : kernel(kernel),
+        begin(begin),
+        end(end),
+        is_causal(kernel.call.attribute<int64_t>("is_causal") != 0),
         scale(kernel.call.attribute<double>("scale")) {}
 
   at::Tensor input(size_t i) const {
@@ -21,8 +24,9 @@ struct Samples {
     const at::Tensor& mask = kernel.inputs[3];
     if (!mask.defined()) return std::nullopt;
     const at::Tensor& query = kernel.inputs[0];
-    const at::Tensor whole = mask.expand({query.size(0), query.size(1), query.size(2), kernel.inputs[1].size(2)})
-                                 .slice(0, begin, end);
+    const at::Tensor whole =
+        mask.expand({query.size(0), query.size(1), query.size(2), kernel.inputs[1].size(2)})
+            .slice(0, begin, end);
     return whole.stride(-1) == 1 ? whole : whole.contiguous();
   }
 

@@ -8,11 +8,12 @@ namespace instep::cpu {
 namespace {
 
 transport::Buffer buffer_of(const xla::ffi::AnyBuffer& buffer) {
-  return {dtype_of(buffer), static_cast<std::byte*>(buffer.untyped_data()), static_cast<int64_t>(buffer.element_count())};
+  return {dtype_of(buffer), static_cast<std::byte*>(buffer.untyped_data()),
+          static_cast<int64_t>(buffer.element_count())};
 }
 
-// The operands are a token, the replica and the line, and the inputs. The results are a token and the
-// outputs.
+// The operands are a token, the replica and the line, and the inputs. The results are a token and
+// the outputs.
 void collective(const Invocation& call) {
   const auto* site = static_cast<const int64_t*>(call.operand(1).untyped_data());
   c10::SmallVector<transport::Buffer, 4> inputs;

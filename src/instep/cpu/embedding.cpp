@@ -8,8 +8,8 @@ namespace instep::cpu {
 namespace {
 
 template <class T>
-void add_rows(const T* rows, std::span<const int64_t> places, T* table, int64_t width, int64_t begin,
-              int64_t end) {
+void add_rows(const T* rows, std::span<const int64_t> places, T* table, int64_t width,
+              int64_t begin, int64_t end) {
   std::fill(table + begin * width, table + end * width, T(0));
   for (const int64_t place : places) {
     if (place >= begin && place < end) {
@@ -28,7 +28,8 @@ void sum_rows(const Kernel& kernel) {
   const at::Tensor& table = kernel.outputs[0];
   kernel.call.parallel_for(table.size(0), row_grain(table), [&](int64_t begin, int64_t end) {
     AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, table.scalar_type(), "sum_rows", [&] {
-      add_rows(rows.const_data_ptr<scalar_t>(), std::span(places.const_data_ptr<int64_t>(), places.numel()),
+      add_rows(rows.const_data_ptr<scalar_t>(),
+               std::span(places.const_data_ptr<int64_t>(), places.numel()),
                table.data_ptr<scalar_t>(), table.size(1), begin, end);
     });
   });

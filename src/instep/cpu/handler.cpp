@@ -1,10 +1,9 @@
 #include "instep/cpu/handler.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <sched.h>
 
 #include <ATen/Parallel.h>
 #include <c10/core/InferenceMode.h>
@@ -57,7 +56,7 @@ struct SharedLoop {
       try {
         keep_libtorch_on_this_thread();
         const c10::InferenceMode no_autograd;
-        (*work)(count * range / ranges, count * (range + 1) / ranges);
+        (*work)(count* range / ranges, count * (range + 1) / ranges);
       } catch (const std::exception&) {
         std::call_once(failed, [&] { failure = std::current_exception(); });
       }
@@ -100,21 +99,28 @@ void Invocation::parallel_for(int64_t count, int64_t grain,
   loop->ranges = ranges;
   for (int64_t i = 1; i < ranges; ++i) pool_.Schedule([loop] { loop->help(); });
   loop->help();
-  for (int64_t done = loop->finished; done < ranges; done = loop->finished) loop->finished.wait(done);
+  for (int64_t done = loop->finished; done < ranges; done = loop->finished)
+    loop->finished.wait(done);
   if (loop->failure) std::rethrow_exception(loop->failure);
 }
 
 hlo::DType dtype_of(const ffi::AnyBuffer& buffer) {
   // In the order of hlo::DType.
-  static constexpr std::array kTypes{ffi::PRED, ffi::S8,  ffi::S16, ffi::S32,  ffi::S64, ffi::U8,  ffi::U16,
-                                     ffi::U32,  ffi::U64, ffi::F16, ffi::BF16, ffi::F32, ffi::F64, ffi::TOKEN};
+  static constexpr std::array kTypes{ffi::PRED, ffi::S8,  ffi::S16, ffi::S32,  ffi::S64,
+                                     ffi::U8,   ffi::U16, ffi::U32, ffi::U64,  ffi::F16,
+                                     ffi::BF16, ffi::F32, ffi::F64, ffi::TOKEN};
   return static_cast<hlo::DType>(std::ranges::find(kTypes, buffer.element_type()) - kTypes.begin());
 }
 
 XLA_FFI_Error* invoke(XLA_FFI_CallFrame* frame, void (*function)(const Invocation&)) {
   // One binding serves every handler.
-  static const auto* handler =
-      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs().To(dispatch).release();
+  static const auto* handler = ffi::Ffi::Bind()
+                                   .Ctx<ffi::ThreadPool>()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attrs()
+                                   .To(dispatch)
+                                   .release();
   invoked = function;
   return handler->Call(frame);
 }

@@ -32,8 +32,8 @@ class Invocation {
   }
   std::span<const int64_t> array(std::string_view name) const;
 
-  // Splits [0, count) into one range for each core, none shorter than `grain`, and runs them on XLA's
-  // own threads. A second pool, such as OpenMP's, would fight those for the cores.
+  // Splits [0, count) into one range for each core, none shorter than `grain`, and runs them on
+  // XLA's own threads. A second pool, such as OpenMP's, would fight those for the cores.
   void parallel_for(int64_t count, int64_t grain,
                     const std::function<void(int64_t begin, int64_t end)>& work) const;
 
@@ -50,8 +50,10 @@ hlo::DType dtype_of(const xla::ffi::AnyBuffer& buffer);
 XLA_FFI_Error* invoke(XLA_FFI_CallFrame* frame, void (*function)(const Invocation&));
 bool declare(std::string_view target, XLA_FFI_Handler* handler);
 
-#define INSTEP_CPU_HANDLER(name, function)                                 \
-  [[maybe_unused]] const bool declared_##function = ::instep::cpu::declare( \
-      "instep." name, [](XLA_FFI_CallFrame* frame) { return ::instep::cpu::invoke(frame, [](const Invocation& call) { function({call}); }); })
+#define INSTEP_CPU_HANDLER(name, function)                                                     \
+  [[maybe_unused]] const bool declared_##function =                                            \
+      ::instep::cpu::declare("instep." name, [](XLA_FFI_CallFrame* frame) {                    \
+        return ::instep::cpu::invoke(frame, [](const Invocation& call) { function({call}); }); \
+      })
 
 }  // namespace instep::cpu

@@ -24,15 +24,17 @@ Kernel::Kernel(const Invocation& invocation) : call(invocation) {
     }
     const xla::ffi::AnyBuffer buffer = call.operand(next_operand++);
     const c10::ScalarType dtype = scalar_type_of(buffer);
-    inputs.push_back(at::from_blob(static_cast<char*>(buffer.untyped_data()) + views[1] * c10::elementSize(dtype),
-                                   at::IntArrayRef(views.data() + 2, rank),
-                                   at::IntArrayRef(views.data() + 2 + rank, rank), dtype));
+    inputs.push_back(at::from_blob(
+        static_cast<char*>(buffer.untyped_data()) + views[1] * c10::elementSize(dtype),
+        at::IntArrayRef(views.data() + 2, rank), at::IntArrayRef(views.data() + 2 + rank, rank),
+        dtype));
     views = views.subspan(2 + 2 * rank);
   }
   for (size_t i = 0; i < call.result_count(); ++i) {
     const xla::ffi::AnyBuffer buffer = call.result(i);
     const auto sizes = buffer.dimensions();
-    outputs.push_back(at::from_blob(buffer.untyped_data(), at::IntArrayRef(sizes.begin(), sizes.size()),
+    outputs.push_back(at::from_blob(buffer.untyped_data(),
+                                    at::IntArrayRef(sizes.begin(), sizes.size()),
                                     scalar_type_of(buffer)));
   }
 }

@@ -17,8 +17,8 @@ struct Moments {
 };
 
 // The row is in the cache after the first pass, so the exact two-pass variance costs little.
-INSTEP_VECTORIZED Moments normalize(const float* x, const float* weight, const float* bias, float* y,
-                                    int64_t width, float epsilon) {
+INSTEP_VECTORIZED Moments normalize(const float* x, const float* weight, const float* bias,
+                                    float* y, int64_t width, float epsilon) {
   float total = 0;
 #pragma omp simd reduction(+ : total)
   for (int64_t i = 0; i < width; ++i) total += x[i];
@@ -68,14 +68,16 @@ void layer_norm(const Kernel& kernel) {
   const at::Tensor bias = or_filled(kernel.inputs[2], width, 0);
   const auto epsilon = static_cast<float>(kernel.call.attribute<double>("epsilon"));
   kernel.call.parallel_for(rows.size(0), row_grain(rows),
-      [=, x = floats(rows), weight = floats(weight), bias = floats(bias), y = floats(kernel.outputs[0]),
-       means = floats(kernel.outputs[1]), scales = floats(kernel.outputs[2])](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const Moments moments = normalize(x + row * width, weight, bias, y + row * width, width, epsilon);
-      means[row] = moments.mean;
-      scales[row] = moments.scale;
-    }
-  });
+                           [=, x = floats(rows), weight = floats(weight), bias = floats(bias),
+                            y = floats(kernel.outputs[0]), means = floats(kernel.outputs[1]),
+                            scales = floats(kernel.outputs[2])](int64_t begin, int64_t end) {
+                             for (int64_t row = begin; row < end; ++row) {
+                               const Moments moments = normalize(x + row * width, weight, bias,
+                                                                 y + row * width, width, epsilon);
+                               means[row] = moments.mean;
+                               scales[row] = moments.scale;
+                             }
+                           });
 }
 
 void layer_norm_backward(const Kernel& kernel) {
@@ -90,15 +92,18 @@ void layer_norm_backward(const Kernel& kernel) {
   constexpr int64_t kBlock = 64;
   const int64_t blocks = (count + kBlock - 1) / kBlock;
   const at::Tensor sums = at::zeros({2, blocks, width}, at::kFloat);
-  kernel.call.parallel_for(blocks, row_grain(rows) / kBlock + 1,
+  kernel.call.parallel_for(
+      blocks, row_grain(rows) / kBlock + 1,
       [=, grad = floats(grads), x = floats(rows), weight = floats(weight), mean = floats(means),
-       scale = floats(scales), x_grad = floats(kernel.outputs[0]), sums = floats(sums)](int64_t begin, int64_t end) {
-    for (int64_t row = begin * kBlock; row < std::min(end * kBlock, count); ++row) {
-      float* weight_grad = sums + row / kBlock * width;
-      differentiate(grad + row * width, x + row * width, weight, {.mean = mean[row], .scale = scale[row]}, width,
-                    x_grad + row * width, weight_grad, weight_grad + blocks * width);
-    }
-  });
+       scale = floats(scales), x_grad = floats(kernel.outputs[0]),
+       sums = floats(sums)](int64_t begin, int64_t end) {
+        for (int64_t row = begin * kBlock; row < std::min(end * kBlock, count); ++row) {
+          float* weight_grad = sums + row / kBlock * width;
+          differentiate(grad + row * width, x + row * width, weight,
+                        {.mean = mean[row], .scale = scale[row]}, width, x_grad + row * width,
+                        weight_grad, weight_grad + blocks * width);
+        }
+      });
   for (const int part : {0, 1}) {
     at::Tensor total = kernel.outputs[1 + part];
     at::sum_out(total, sums[part], 0);

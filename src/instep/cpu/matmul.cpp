@@ -28,12 +28,13 @@ void matmul(const Kernel& kernel) {
   const int64_t last = out.dim() - 1;
   const int64_t dim = is_batch ? 0 : out.size(-2) >= out.size(-1) ? last - 1 : last;
   const int64_t products = out.numel() / out.size(dim) * a.size(-1);
-  kernel.call.parallel_for(out.size(dim), kProductsForAThread / products + 1, [&](int64_t begin, int64_t end) {
-    if (end - begin == out.size(dim)) return multiply(out, a, b, bias);
-    const auto part = [&](const at::Tensor& x) { return x.slice(dim, begin, end); };
-    multiply(part(out), dim == last ? a : part(a), dim == last - 1 ? b : part(b),
-             bias.defined() ? part(bias.expand(out.sizes())) : bias);
-  });
+  kernel.call.parallel_for(
+      out.size(dim), kProductsForAThread / products + 1, [&](int64_t begin, int64_t end) {
+        if (end - begin == out.size(dim)) return multiply(out, a, b, bias);
+        const auto part = [&](const at::Tensor& x) { return x.slice(dim, begin, end); };
+        multiply(part(out), dim == last ? a : part(a), dim == last - 1 ? b : part(b),
+                 bias.defined() ? part(bias.expand(out.sizes())) : bias);
+      });
 }
 
 INSTEP_CPU_HANDLER("matmul", matmul);

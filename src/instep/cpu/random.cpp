@@ -24,8 +24,10 @@ INSTEP_VECTORIZED void philox(uint64_t key, uint64_t counter, Block& block) {
     for (uint32_t round = 0; round < 10; ++round) {
       const uint64_t first = uint64_t{0xD2511F53} * a;
       const uint64_t second = uint64_t{0xCD9E8D57} * c;
-      a = static_cast<uint32_t>(second >> 32U) ^ b ^ (static_cast<uint32_t>(key) + round * 0x9E3779B9U);
-      c = static_cast<uint32_t>(first >> 32U) ^ d ^ (static_cast<uint32_t>(key >> 32U) + round * 0xBB67AE85U);
+      a = static_cast<uint32_t>(second >> 32U) ^ b ^
+          (static_cast<uint32_t>(key) + round * 0x9E3779B9U);
+      c = static_cast<uint32_t>(first >> 32U) ^ d ^
+          (static_cast<uint32_t>(key >> 32U) + round * 0xBB67AE85U);
       b = static_cast<uint32_t>(second);
       d = static_cast<uint32_t>(first);
     }

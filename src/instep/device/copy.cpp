@@ -17,15 +17,20 @@ namespace instep::device {
 namespace {
 
 void record_copy(const at::Tensor& destination, const at::Tensor& source) {
-  static const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
-  static auto* op = new Op(std::ranges::find(lower::lowerings(), "aten::copy_", [](const auto& entry) { return entry.first; })->second);
+  static const c10::OperatorHandle handle =
+      c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
+  static auto* op =
+      new Op(std::ranges::find(lower::lowerings(), "aten::copy_", [](const auto& entry) {
+               return entry.first;
+             })->second);
   torch::jit::Stack stack{destination, source, false};
   run(*op, handle, stack);
 }
 
 // Values are immutable, so a copy of a whole storage is one more reference to its value.
 bool share(const at::Tensor& destination, const at::Tensor& source) {
-  if (!covers_storage(destination) || !covers_storage(source) || !have_same_layout(destination, source)) {
+  if (!covers_storage(destination) || !covers_storage(source) ||
+      !have_same_layout(destination, source)) {
     return false;
   }
   Storage& storage = storage_of(destination);
@@ -55,16 +60,19 @@ at::Tensor to_copy(const at::Tensor& self, std::optional<at::ScalarType> dtype,
                    std::optional<at::Layout> layout, std::optional<at::Device> device,
                    std::optional<bool> /*pin_memory*/, bool /*non_blocking*/,
                    std::optional<at::MemoryFormat> format) {
-  TORCH_CHECK_NOT_IMPLEMENTED(self.layout() == at::kStrided && layout.value_or(at::kStrided) == at::kStrided,
-                              "The xla device holds dense tensors only. Call to_dense() first.");
-  const auto options = at::dtype(dtype.value_or(self.scalar_type())).device(device.value_or(self.device()));
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      self.layout() == at::kStrided && layout.value_or(at::kStrided) == at::kStrided,
+      "The xla device holds dense tensors only. Call to_dense() first.");
+  const auto options =
+      at::dtype(dtype.value_or(self.scalar_type())).device(device.value_or(self.device()));
   at::Tensor result;
   if (format.value_or(at::MemoryFormat::Preserve) != at::MemoryFormat::Preserve) {
     result = at::empty(self.sizes(), options, format);
   } else if (self.is_non_overlapping_and_dense()) {
     result = at::empty_strided(self.sizes(), self.strides(), options);
   } else {
-    result = at::empty_strided(self.sizes(), at::infer_dense_strides(self.sizes(), self.strides()), options);
+    result = at::empty_strided(self.sizes(), at::infer_dense_strides(self.sizes(), self.strides()),
+                               options);
   }
   copy(result, self);
   return result;
@@ -82,8 +90,9 @@ void copy(const at::Tensor& destination, const at::Tensor& source) {
   TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
   if (destination.sizes() != source.sizes()) {
     const auto shape = at::infer_size_dimvector(destination.sizes(), source.sizes());
-    TORCH_CHECK(destination.sizes() == c10::IntArrayRef(shape), "output with shape ", destination.sizes(),
-                " doesn't match the broadcast shape ", c10::IntArrayRef(shape));
+    TORCH_CHECK(destination.sizes() == c10::IntArrayRef(shape), "output with shape ",
+                destination.sizes(), " doesn't match the broadcast shape ",
+                c10::IntArrayRef(shape));
   }
   if (destination.numel() == 0 || destination.is_same(source)) return;
   at::assert_no_internal_overlap(destination);

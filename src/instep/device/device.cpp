@@ -48,7 +48,8 @@ Device::Device(c10::DeviceIndex index, std::shared_ptr<graph::Engine> engine, in
 
 Device& Device::at(c10::DeviceIndex index) {
   if (index < 0) index = current_index();
-  if (Device* device = index < kMostDevices ? table().devices[index].load() : nullptr) return *device;
+  if (Device* device = index < kMostDevices ? table().devices[index].load() : nullptr)
+    return *device;
   TORCH_CHECK(index == 0, "There is no device xla:", static_cast<int>(index),
               ". Each replica has one device, which instep.device() returns.");
   const std::scoped_lock lock(table().mutex);

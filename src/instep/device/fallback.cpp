@@ -71,7 +71,8 @@ class Visit {
                   device_.id(), " and ", tensor.device(), "! Move `", argument.name(),
                   "` with .to(instep.device()).");
       // An op may treat a tensor that it gets twice as a special case.
-      auto known = std::ranges::find_if(copies_, [&](const Copy& c) { return c.original.is_same(tensor); });
+      auto known =
+          std::ranges::find_if(copies_, [&](const Copy& c) { return c.original.is_same(tensor); });
       if (known == copies_.end()) known = copies_.insert(known, {tensor, to_cpu(tensor)});
       known->is_written |= may_write(argument);
       return known->on_cpu;
@@ -117,9 +118,11 @@ class Visit {
 };
 
 void unlowered_op(const c10::OperatorHandle& op, Stack* stack) {
-  // These kernels are written in other ops. PyTorch keeps them from XLA only because they use views.
+  // These kernels are written in other ops. PyTorch keeps them from XLA only because they use
+  // views.
   constexpr auto kWithViews = c10::DispatchKey::CompositeExplicitAutogradNonFunctional;
-  if (op.hasKernelForDispatchKey(kWithViews) && !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+  if (op.hasKernelForDispatchKey(kWithViews) &&
+      !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
     return op.callBoxedForDispatchKey(kWithViews, *stack);
   }
   fall_back(op, stack);
@@ -155,9 +158,10 @@ void fall_back(const c10::OperatorHandle& op, Stack* stack) {
   if (is_free) return;
   const std::string name = c10::toString(schema.operator_name());
   if (device.count_fallback(name)) {
-    TORCH_WARN(name, " at ", *host().user_line(),
-               " ran on the CPU, because the xla device cannot compile it for these arguments. That "
-               "ends the step and copies its tensors; instep.metrics()[\"fallbacks\"] counts how often.");
+    TORCH_WARN(
+        name, " at ", *host().user_line(),
+        " ran on the CPU, because the xla device cannot compile it for these arguments. That "
+        "ends the step and copies its tensors; instep.metrics()[\"fallbacks\"] counts how often.");
   }
 }
 

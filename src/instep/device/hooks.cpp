@@ -11,7 +11,9 @@ class Hooks final : public at::XLAHooksInterface {
   void init() const override {}
   bool hasXLA() const override { return true; }
   std::string showConfig() const override { return "  - XLA through Instep\n"; }
-  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return !Device::all().empty(); }
+  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override {
+    return !Device::all().empty();
+  }
   c10::DeviceIndex deviceCount() const override { return 1; }
   c10::DeviceIndex getCurrentDevice() const override { return current_index(); }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {

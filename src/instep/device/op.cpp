@@ -25,7 +25,8 @@ constexpr size_t kMostFixedOffsets = 8;
 Device& device_of(const Arguments& arguments, std::span<Storage* const> storages) {
   if (storages.empty()) {
     const auto named = std::ranges::find_if(arguments.values, &c10::IValue::isDevice);
-    return named == arguments.values.end() ? Device::current() : Device::at(named->toDevice().index());
+    return named == arguments.values.end() ? Device::current()
+                                           : Device::at(named->toDevice().index());
   }
   Device& device = storages[0]->device();
   for (const Storage* storage : storages) {
@@ -37,11 +38,12 @@ Device& device_of(const Arguments& arguments, std::span<Storage* const> storages
 }
 
 bool is_parameter(const at::Tensor* tensor) {
-  return tensor->requires_grad() && (tensor->is_view() ? tensor->_base().is_leaf() : tensor->is_leaf());
+  return tensor->requires_grad() &&
+         (tensor->is_view() ? tensor->_base().is_leaf() : tensor->is_leaf());
 }
 
-// A forward pass that follows a backward pass is the next micro-batch of an accumulation. Ending the
-// step there keeps the memory and the program those of one.
+// A forward pass that follows a backward pass is the next micro-batch of an accumulation. Ending
+// the step there keeps the memory and the program those of one.
 bool starts_micro_batch(const Arguments& arguments, Device& device, int64_t step) {
   if (torch::autograd::get_current_graph_task_id() >= 0) {
     if (!c10::GradMode::is_enabled()) device.backward_step = step;
@@ -59,11 +61,13 @@ void check_overlaps(const Plan& plan, const Arguments& arguments) {
   for (const int written : plan.written) {
     const at::Tensor& destination = *arguments.tensors[written];
     at::assert_no_internal_overlap(destination);
-    for (const at::Tensor* other : arguments.tensors) at::assert_no_partial_overlap(destination, *other);
+    for (const at::Tensor* other : arguments.tensors)
+      at::assert_no_partial_overlap(destination, *other);
   }
 }
 
-graph::Number number_from(Plan::NumberSource source, const Arguments& arguments, const Draw& drawn) {
+graph::Number number_from(Plan::NumberSource source, const Arguments& arguments,
+                          const Draw& drawn) {
   switch (source.kind) {
     case Plan::NumberSource::Kind::kOffset:
       return arguments.tensors[source.index]->storage_offset();
@@ -166,7 +170,8 @@ Op::PlanPtr Op::plan_for(Arguments& arguments, const Storages& storages, Device&
   key.push_back(device.target().has_cpu_kernels ? 1 : 0);
   for (size_t i = 0; i < storages.size(); ++i) {
     const hlo::Type* content = storages[i]->content();
-    key.insert(key.end(), {storages[i]->bytes(), first_alias(storages, i), content ? content->rank() : -1});
+    key.insert(key.end(),
+               {storages[i]->bytes(), first_alias(storages, i), content ? content->rank() : -1});
     if (!content) continue;
     key.push_back(static_cast<int64_t>(content->dtype));
     key.insert(key.end(), content->shape.begin(), content->shape.end());
@@ -194,7 +199,8 @@ Op::PlanPtr Op::plan_for(Arguments& arguments, const Storages& storages, Device&
   for (const auto& [known, plan] : family.plans) {
     if (known == offsets) return plan;
   }
-  if (!family.plans.empty() && (step != family.first_step || family.plans.size() >= kMostFixedOffsets)) {
+  if (!family.plans.empty() &&
+      (step != family.first_step || family.plans.size() >= kMostFixedOffsets)) {
     for (size_t i = 0; i < offsets.size(); ++i) {
       if (offsets[i] != family.plans.back().first[i]) family.offset_moves[i] = true;
     }

@@ -11,8 +11,8 @@
 
 namespace instep::device {
 
-// A lowering, with its plan for each signature that it has met. Once a plan exists, recording the op
-// is a look-up and an append.
+// A lowering, with its plan for each signature that it has met. Once a plan exists, recording the
+// op is a look-up and an append.
 class Op {
  public:
   enum class Result : uint8_t {

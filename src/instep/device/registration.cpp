@@ -34,7 +34,8 @@ class LoweredKernel final : public c10::OperatorKernel {
     c10::List<std::optional<at::Tensor>> indices;
     for (const c10::IValue& index : arguments[1].toListRef()) {
       const bool is_given = index.isTensor() && index.toTensor().defined();
-      indices.push_back(is_given ? std::optional(index.toTensor().to(self.device())) : std::nullopt);
+      indices.push_back(is_given ? std::optional(index.toTensor().to(self.device()))
+                                 : std::nullopt);
     }
     arguments[1] = indices;
   }
@@ -52,7 +53,9 @@ class OutKernel final : public c10::OperatorKernel {
     const size_t count = functional_.schema().returns().size();
     const auto arguments = std::span(*stack).last(handle.schema().arguments().size());
     const auto outs = arguments.last(count);
-    const auto is_on_device = [](const c10::IValue& x) { return x.isTensor() && x.toTensor().is_xla(); };
+    const auto is_on_device = [](const c10::IValue& x) {
+      return x.isTensor() && x.toTensor().is_xla();
+    };
     const auto inputs = arguments.first(arguments.size() - count);
     if (!std::ranges::all_of(outs, is_on_device)) return fall_back(handle, stack);
 
@@ -83,13 +86,16 @@ class OutKernel final : public c10::OperatorKernel {
 };
 
 bool have_same_types(std::span<const Argument> a, std::span<const Argument> b) {
-  return std::ranges::equal(a, b, [](const Argument& x, const Argument& y) { return *x.real_type() == *y.real_type(); });
+  return std::ranges::equal(
+      a, b, [](const Argument& x, const Argument& y) { return *x.real_type() == *y.real_type(); });
 }
 
 bool is_out_form(const c10::FunctionSchema& candidate, const c10::FunctionSchema& functional) {
   const std::span arguments(candidate.arguments());
   const size_t outs = functional.returns().size();
-  const auto is_tensor_out = [](const Argument& x) { return x.is_out() && x.type()->kind() == c10::TypeKind::TensorType; };
+  const auto is_tensor_out = [](const Argument& x) {
+    return x.is_out() && x.type()->kind() == c10::TypeKind::TensorType;
+  };
   return outs > 0 && arguments.size() == functional.arguments().size() + outs &&
          std::ranges::all_of(arguments.last(outs), is_tensor_out) &&
          have_same_types(arguments.first(arguments.size() - outs), functional.arguments());
@@ -110,9 +116,11 @@ class Registrar {
   void add_other_forms(const std::string& name, const lower::Lowering& lowering) {
     const OperatorHandle op = find(name);
     const c10::FunctionSchema& schema = op.schema();
-    for (auto [in_place, end] = overloads_.equal_range(schema.name() + "_"); in_place != end; ++in_place) {
+    for (auto [in_place, end] = overloads_.equal_range(schema.name() + "_"); in_place != end;
+         ++in_place) {
       if (have_same_types(in_place->second.schema().arguments(), schema.arguments())) {
-        add_kernel(in_place->second, std::make_unique<LoweredKernel>(std::make_shared<Op>(lowering)));
+        add_kernel(in_place->second,
+                   std::make_unique<LoweredKernel>(std::make_shared<Op>(lowering)));
       }
     }
     for (auto [out, end] = overloads_.equal_range(schema.name()); out != end; ++out) {
@@ -135,10 +143,11 @@ class Registrar {
     if (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) return;
     if (op.hasKernelForDispatchKey(c10::DispatchKey::XLA)) return;
     static auto* registrations = new std::vector<c10::RegistrationHandleRAII>;
-    registrations->push_back(dispatcher_.registerImpl(
-        op.operator_name(), c10::DispatchKey::XLA,
-        c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::move(kernel))),
-        std::nullopt, nullptr, "Instep"));
+    registrations->push_back(
+        dispatcher_.registerImpl(op.operator_name(), c10::DispatchKey::XLA,
+                                 c10::KernelFunction::makeFromBoxedKernel(
+                                     c10::BoxedKernel::makeFromFunctor(std::move(kernel))),
+                                 std::nullopt, nullptr, "Instep"));
   }
 
   c10::Dispatcher& dispatcher_ = c10::Dispatcher::singleton();

@@ -31,7 +31,8 @@ class Allocator final : public c10::Allocator {
   }
 };
 
-[[maybe_unused]] const bool registered = (c10::SetAllocator(c10::DeviceType::XLA, allocator()), true);
+[[maybe_unused]] const bool registered =
+    (c10::SetAllocator(c10::DeviceType::XLA, allocator()), true);
 
 }  // namespace
 
@@ -81,7 +82,8 @@ at::Tensor make_tensor(Device& device, c10::ScalarType dtype, c10::IntArrayRef s
                        allocate_on(device, static_cast<int64_t>(bytes)), allocator(),
                        /*resizable=*/true);
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::XLA), c10::scalarTypeToTypeMeta(dtype));
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::XLA),
+      c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
   return tensor;
 }

@@ -43,16 +43,17 @@ at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
   return empty_strided(sizes, strides_for(sizes, format), dtype, layout, device, pin_memory);
 }
 
-void place(const at::Tensor& self, const at::Storage& storage, int64_t offset, at::IntArrayRef sizes,
-           at::IntArrayRef strides) {
+void place(const at::Tensor& self, const at::Storage& storage, int64_t offset,
+           at::IntArrayRef sizes, at::IntArrayRef strides) {
   at::detail::check_size_nonnegative(sizes);
-  grow(*storage.unsafeGetStorageImpl(),
-       static_cast<int64_t>(at::detail::computeStorageNbytes(sizes, strides, self.itemsize(), offset)));
+  grow(*storage.unsafeGetStorageImpl(), static_cast<int64_t>(at::detail::computeStorageNbytes(
+                                            sizes, strides, self.itemsize(), offset)));
   self.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
   self.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
 }
 
-const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef sizes, std::optional<at::MemoryFormat> format) {
+const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef sizes,
+                         std::optional<at::MemoryFormat> format) {
   if (self.sizes() != sizes || format) {
     place(self, self.storage(), self.storage_offset(), sizes, strides_for(sizes, format));
   }
@@ -60,10 +61,11 @@ const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef sizes, std::opt
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the op's signature.
-at::Tensor& set_strided(at::Tensor& self, at::Storage storage, int64_t offset, at::IntArrayRef sizes,
-                        at::IntArrayRef strides) {
-  TORCH_CHECK(storage.device() == self.device(), "Attempted to set the storage of a tensor on device \"",
-              self.device(), "\" to a storage on different device \"", storage.device(), "\".");
+at::Tensor& set_strided(at::Tensor& self, at::Storage storage, int64_t offset,
+                        at::IntArrayRef sizes, at::IntArrayRef strides) {
+  TORCH_CHECK(storage.device() == self.device(),
+              "Attempted to set the storage of a tensor on device \"", self.device(),
+              "\" to a storage on different device \"", storage.device(), "\".");
   TORCH_CHECK(offset >= 0, "Tensor: invalid storage offset ", offset);
   place(self, storage, offset, sizes, strides.empty() ? strides_for(sizes, {}) : strides.vec());
   return self;
@@ -78,7 +80,8 @@ at::Tensor& set_tensor(at::Tensor& self, const at::Tensor& source) {
   if (self.is_same(source)) return self;
   TORCH_CHECK(self.dtype() == source.dtype(), "Could not set tensor of type ", source.dtype(),
               " to a tensor of type ", self.dtype());
-  return set_strided(self, source.storage(), source.storage_offset(), source.sizes(), source.strides());
+  return set_strided(self, source.storage(), source.storage_offset(), source.sizes(),
+                     source.strides());
 }
 
 at::Tensor& set_empty(at::Tensor& self) {

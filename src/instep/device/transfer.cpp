@@ -41,7 +41,8 @@ void read(Storage& storage, int64_t offset, std::span<std::byte> destination) {
     if (!host) value = storage.value();
     if (storage.content()) held = storage.content()->bytes();
   }
-  const auto known = destination.first(std::clamp<int64_t>(held - offset, 0, std::ssize(destination)));
+  const auto known =
+      destination.first(std::clamp<int64_t>(held - offset, 0, std::ssize(destination)));
   std::ranges::fill(destination.subspan(known.size()), std::byte{0});
   if (known.empty()) return;
   if (value) return executor.read(value, offset, known);
@@ -51,7 +52,8 @@ void read(Storage& storage, int64_t offset, std::span<std::byte> destination) {
 // The type in which a storage that was written through `tensor` holds its bytes.
 hlo::Type content_for(const at::Tensor& tensor, const Storage& storage) {
   const auto dtype = lower::find_dtype(tensor.scalar_type());
-  if (!dtype || storage.bytes() % tensor.element_size() != 0) return {hlo::DType::kU8, {storage.bytes()}};
+  if (!dtype || storage.bytes() % tensor.element_size() != 0)
+    return {hlo::DType::kU8, {storage.bytes()}};
   // Keeping the type that it has keeps the programs that read it.
   const hlo::Type* old = storage.content();
   if (old && old->dtype == dtype && old->bytes() == storage.bytes()) return *old;
@@ -103,7 +105,8 @@ at::Tensor to_cpu(const at::Tensor& tensor) {
 }
 
 void download(const at::Tensor& destination, const at::Tensor& source) {
-  if (destination.is_cpu() && have_same_layout(destination, source) && source.is_non_overlapping_and_dense()) {
+  if (destination.is_cpu() && have_same_layout(destination, source) &&
+      source.is_non_overlapping_and_dense()) {
     read(storage_of(source), source.storage_offset() * source.element_size(),
          {static_cast<std::byte*>(destination.mutable_data_ptr()), destination.nbytes()});
   } else {

@@ -1,11 +1,10 @@
 #include "instep/graph/disk_cache.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <cstdlib>
+#include <fcntl.h>
 #include <mutex>
+#include <sys/stat.h>
 #include <vector>
 
 #include <c10/util/hash.h>
@@ -77,7 +76,8 @@ void DiskCache::visit(const std::string& key, const std::function<bool(std::stri
   }
   const std::string payload = make();
   const std::string entry = digest(payload) + payload;
-  if (ftruncate(file.get(), 0) != 0 || pwrite(file.get(), entry.data(), entry.size(), 0) < 0) return;
+  if (ftruncate(file.get(), 0) != 0 || pwrite(file.get(), entry.data(), entry.size(), 0) < 0)
+    return;
   // Listing the folder for every small entry would cost more than compiling it.
   static std::mutex mutex;
   static uintmax_t unweighed = std::numeric_limits<uintmax_t>::max() / 2;

@@ -20,8 +20,8 @@ class DiskCache {
 
   bool enabled() const { return !folder_.empty(); }
 
-  // Gives the entry for `key` to `use`. If there is none, or `use` returns false, stores what `make`
-  // returns. Processes that want the same entry take turns, so only one makes it.
+  // Gives the entry for `key` to `use`. If there is none, or `use` returns false, stores what
+  // `make` returns. Processes that want the same entry take turns, so only one makes it.
   void visit(const std::string& key, const std::function<bool(std::string_view)>& use,
              const std::function<std::string()>& make) const;
 

@@ -1,12 +1,11 @@
 #include "instep/graph/dump.h"
 
-#include <unistd.h>
-
 #include <atomic>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <iomanip>
+#include <unistd.h>
 
 #include <c10/util/Exception.h>
 
@@ -28,7 +27,8 @@ void dump(const Step& step) {
   static std::atomic<int> count = 0;
   std::error_code ignored;
   std::filesystem::create_directories(folder(), ignored);
-  const auto path = folder() / text(getpid(), "-", std::setfill('0'), std::setw(4), ++count, ".mlir");
+  const auto path =
+      folder() / text(getpid(), "-", std::setfill('0'), std::setw(4), ++count, ".mlir");
   if (!(std::ofstream(path) << step.program.print(step.lines))) {
     TORCH_WARN_ONCE("Cannot write ", path, ". Set INSTEP_DUMP to a folder that you can write to.");
   }

@@ -1,9 +1,8 @@
 #include "instep/graph/engine.h"
 
-#include <sched.h>
-
 #include <cstdlib>
 #include <fstream>
+#include <sched.h>
 #include <unordered_set>
 
 #include "instep/pjrt/ffi.h"
@@ -23,15 +22,19 @@ pjrt::Client make_cpu_client(const std::string& plugin_path, int device_count) {
 }
 
 pjrt::CompileOptions compile_options(int device_count) {
-  return {.partitions = device_count,
-          .flags = {
-              // A bf16 result must be rounded where eager PyTorch rounds it.
-              {"xla_allow_excess_precision", false},
-              // maximum and minimum must return NaN for NaN.
-              {"xla_cpu_enable_fast_min_max", false},
-              // This order keeps far more temporaries alive at once.
-              {"xla_cpu_enable_concurrency_optimized_scheduler", false},
-          }};
+  return {
+      .partitions = device_count,
+      .flags = {
+          // Devices are partitions, since only among those can the all_to_all of different programs
+          // meet. Each program is already one device's share.
+          {"xla_disable_hlo_passes", std::string("spmd-partitioner")},
+          // A bf16 result must be rounded where eager PyTorch rounds it.
+          {"xla_allow_excess_precision", false},
+          // maximum and minimum must return NaN for NaN.
+          {"xla_cpu_enable_fast_min_max", false},
+          // This order keeps far more temporaries alive at once.
+          {"xla_cpu_enable_concurrency_optimized_scheduler", false},
+      }};
 }
 
 // The CPU plugin compiles for this processor's features, and splits loops among its cores.
@@ -51,8 +54,9 @@ std::string describe_processor() {
 std::string describe_toolchain(const pjrt::Plugin& plugin, const pjrt::CompileOptions& options) {
   std::error_code ignored;
   const char* flags = std::getenv("XLA_FLAGS");
-  return text(plugin.version().minor_version, " ", std::filesystem::file_size(plugin.path(), ignored),
-              " ", flags ? flags : "", " ", options.serialize(), " ", describe_processor(), "\n");
+  return text(plugin.version().minor_version, " ",
+              std::filesystem::file_size(plugin.path(), ignored), " ", flags ? flags : "", " ",
+              options.serialize(), " ", describe_processor(), "\n");
 }
 
 }  // namespace

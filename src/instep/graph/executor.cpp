@@ -18,9 +18,9 @@ constexpr uint64_t kStepsInFlight = 2;
 
 PJRT_Buffer_Type buffer_type(DType dtype) {
   static constexpr std::array kTypes{
-      PJRT_Buffer_Type_PRED, PJRT_Buffer_Type_S8,   PJRT_Buffer_Type_S16, PJRT_Buffer_Type_S32,
-      PJRT_Buffer_Type_S64,  PJRT_Buffer_Type_U8,   PJRT_Buffer_Type_U16, PJRT_Buffer_Type_U32,
-      PJRT_Buffer_Type_U64,  PJRT_Buffer_Type_F16,  PJRT_Buffer_Type_BF16, PJRT_Buffer_Type_F32,
+      PJRT_Buffer_Type_PRED, PJRT_Buffer_Type_S8,  PJRT_Buffer_Type_S16,  PJRT_Buffer_Type_S32,
+      PJRT_Buffer_Type_S64,  PJRT_Buffer_Type_U8,  PJRT_Buffer_Type_U16,  PJRT_Buffer_Type_U32,
+      PJRT_Buffer_Type_U64,  PJRT_Buffer_Type_F16, PJRT_Buffer_Type_BF16, PJRT_Buffer_Type_F32,
       PJRT_Buffer_Type_F64};
   return kTypes.at(static_cast<size_t>(dtype));
 }

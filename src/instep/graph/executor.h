@@ -53,8 +53,8 @@ class Executor {
   void sync();
   // Ends the step if it holds effects, which peers may be waiting for.
   void launch_effects();
-  // For a job that has failed, whose collectives now fail at once: launches them, waits, and forgets
-  // the errors, so that they do not reach the next job on this device.
+  // For a job that has failed, whose collectives now fail at once: launches them, waits, and
+  // forgets the errors, so that they do not reach the next job on this device.
   void discard_effects();
   // Keeps the host at most a step or two ahead of the device.
   void pace();

@@ -76,7 +76,8 @@ class Printer {
   }
 
   std::string emit(std::string_view op, const std::vector<std::string>& operands,
-                   std::string_view attributes, const std::vector<Type>& types, const Type& result) {
+                   std::string_view attributes, const std::vector<Type>& types,
+                   const Type& result) {
     std::string name = fresh_name();
     body_ += text("  ", name, " = \"", op, "\"(", join(operands), ") ", attributes, " : (",
                   join(types), ") -> ", result, "\n");
@@ -88,8 +89,8 @@ class Printer {
     const Type one{kNumberDTypes[buffer], {1}};
     const std::string sliced =
         emit("stablehlo.slice", {text("%numbers", buffer)},
-             text("{start_indices = array<i64: ", place, ">, limit_indices = array<i64: ", place + 1,
-                  ">, strides = array<i64: 1>}"),
+             text("{start_indices = array<i64: ", place,
+                  ">, limit_indices = array<i64: ", place + 1, ">, strides = array<i64: 1>}"),
              {number_buffer(buffer)}, one);
     return emit("stablehlo.reshape", {sliced}, "", {one}, {.dtype = one.dtype});
   }
@@ -140,8 +141,9 @@ class Printer {
       results.push_back(token_ = fresh_name());
       result_types.push_back(hlo::kTokenType);
     }
-    body_ += text("  ", join(results), " = func.call ", function_for(fragment), "(", join(arguments),
-                  ") : (", join(argument_types), ") -> (", join(result_types), ")\n");
+    body_ +=
+        text("  ", join(results), " = func.call ", function_for(fragment), "(", join(arguments),
+             ") : (", join(argument_types), ") -> (", join(result_types), ")\n");
   }
 
   const Program& program_;

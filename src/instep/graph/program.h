@@ -16,8 +16,8 @@ inline constexpr std::array kNumberDTypes{hlo::DType::kF32, hlo::DType::kF64, hl
 
 size_t number_buffer_of(hlo::DType dtype);
 
-// What a step computes, without its data. Arrays are numbered in order: the inputs, then the results
-// of each call.
+// What a step computes, without its data. Arrays are numbered in order: the inputs, then the
+// results of each call.
 struct Program {
   struct Output {
     int array;

@@ -1,8 +1,7 @@
 #include "instep/graph/stream.h"
 
-#include <pthread.h>
-
 #include <chrono>
+#include <pthread.h>
 
 #include "instep/base/host.h"
 

@@ -80,8 +80,8 @@ Function Builder::finish(const Values& results) const {
     function.used_parameters.push_back(i);
     parameters.push_back(parameters_[i]);
   }
-  function.definition =
-      text("(", declarations_of(parameters), ") -> (", join(types_of(results)), ") {\n", body, "}\n");
+  function.definition = text("(", declarations_of(parameters), ") -> (", join(types_of(results)),
+                             ") {\n", body, "}\n");
   return function;
 }
 

@@ -61,8 +61,9 @@ Value all_to_all(Value x, int64_t split_dim, int64_t concat_dim, const DeviceGro
 }
 
 Value collective_permute(Value x, const std::vector<int64_t>& pairs) {
-  return x.builder().emit("stablehlo.collective_permute", {x}, {x.type()},
-                          text(kChannel, ", source_target_pairs = ", matrix_attribute(pairs, 2)))[0];
+  return x.builder().emit(
+      "stablehlo.collective_permute", {x}, {x.type()},
+      text(kChannel, ", source_target_pairs = ", matrix_attribute(pairs, 2)))[0];
 }
 
 }  // namespace instep::hlo

@@ -31,7 +31,8 @@ Value iota(Builder& builder, const Type& type, int64_t dim) {
 
 Value reshape(Value x, const Shape& shape) {
   if (x.shape() == shape) return x;
-  require(x.count() == element_count(shape), "cannot reshape ", x.type(), " to [", join(shape), "]");
+  require(x.count() == element_count(shape), "cannot reshape ", x.type(), " to [", join(shape),
+          "]");
   return x.builder().emit("stablehlo.reshape", {x}, {{x.dtype(), shape}})[0];
 }
 
@@ -153,10 +154,10 @@ Value pad(Value x, Value fill, const Shape& low, const Shape& high, Shape interi
   for (int64_t dim = 0; dim < x.rank(); ++dim) {
     shape[dim] += low[dim] + high[dim] + std::max<int64_t>(shape[dim] - 1, 0) * interior[dim];
   }
-  return x.builder().emit(
-      "stablehlo.pad", {x, fill}, {{x.dtype(), shape}},
-      text("edge_padding_low = ", array_attribute(low), ", edge_padding_high = ",
-           array_attribute(high), ", interior_padding = ", array_attribute(interior)))[0];
+  return x.builder().emit("stablehlo.pad", {x, fill}, {{x.dtype(), shape}},
+                          text("edge_padding_low = ", array_attribute(low),
+                               ", edge_padding_high = ", array_attribute(high),
+                               ", interior_padding = ", array_attribute(interior)))[0];
 }
 
 Values optimization_barrier(const Values& values) {

@@ -7,10 +7,9 @@ namespace instep::lower {
 namespace {
 
 // In the order of hlo::DType.
-constexpr std::array kScalarTypes{c10::kBool,   c10::kChar, c10::kShort,    c10::kInt,
-                                  c10::kLong,   c10::kByte, c10::kUInt16,   c10::kUInt32,
-                                  c10::kUInt64, c10::kHalf, c10::kBFloat16, c10::kFloat,
-                                  c10::kDouble};
+constexpr std::array kScalarTypes{
+    c10::kBool,   c10::kChar,   c10::kShort, c10::kInt,      c10::kLong,  c10::kByte,  c10::kUInt16,
+    c10::kUInt32, c10::kUInt64, c10::kHalf,  c10::kBFloat16, c10::kFloat, c10::kDouble};
 
 }  // namespace
 

@@ -12,8 +12,9 @@ bool suits_cpu_kernel(const Values& operands) {
 
 Values call_cpu_kernel(const std::string& name, const Values& operands, std::vector<Type> results,
                        std::map<std::string, CustomCall::Attribute> attributes) {
-  CustomCall call{
-      .target = "instep." + name, .results = std::move(results), .attributes = std::move(attributes)};
+  CustomCall call{.target = "instep." + name,
+                  .results = std::move(results),
+                  .attributes = std::move(attributes)};
   // For each operand: its rank (-1 if it is absent), offset, sizes and strides.
   std::vector<int64_t> views;
   for (const Value x : operands) {

@@ -5,12 +5,12 @@
 //   Value dot(Value a, Value b) { return reduce_sum(a * b, {0}); }
 //   INSTEP_LOWER("dot", dot);
 //
-// It runs once for each signature. The in-place and out= forms come from the schema. Parameters that
-// it has no use for may be left off the end.
+// It runs once for each signature. The in-place and out= forms come from the schema. Parameters
+// that it has no use for may be left off the end.
 //
-// A lowering must notice arguments that it cannot handle, with `require` or through an hlo rule, and
-// need not explain them: the op then runs on the CPU, which either computes the result or raises
-// eager PyTorch's own error.
+// A lowering must notice arguments that it cannot handle, with `require` or through an hlo rule,
+// and need not explain them: the op then runs on the CPU, which either computes the result or
+// raises eager PyTorch's own error.
 
 #include <functional>
 #include <optional>
@@ -83,7 +83,8 @@ struct Parameter<std::vector<bool>> {
   static constexpr Role kRole = Role::kConstant;
   static std::vector<bool> get(Context& context, size_t i) {
     std::vector<bool> flags;
-    for (const auto& flag : context.arguments().values[i].toListRef()) flags.push_back(flag.toBool());
+    for (const auto& flag : context.arguments().values[i].toListRef())
+      flags.push_back(flag.toBool());
     return flags;
   }
 };
@@ -105,17 +106,23 @@ Lowering lowering_of(Result (*function)(Parameters...)) {
   const auto build = [function]<size_t... kIndex>(Context& context,
                                                   std::index_sequence<kIndex...> /*indices*/) {
     // Braces read the arguments in order, which keeps a fragment's text the same on any compiler.
-    return as_values(std::apply(function, std::tuple<std::decay_t<Parameters>...>{
-                                              Parameter<std::decay_t<Parameters>>::get(context, kIndex)...}));
+    return as_values(
+        std::apply(function, std::tuple<std::decay_t<Parameters>...>{
+                                 Parameter<std::decay_t<Parameters>>::get(context, kIndex)...}));
   };
-  return {.build = [build](Context& context) { return build(context, std::index_sequence_for<Parameters...>()); },
+  return {.build =
+              [build](Context& context) {
+                return build(context, std::index_sequence_for<Parameters...>());
+              },
           .roles = {Parameter<std::decay_t<Parameters>>::kRole...}};
 }
 
-#define INSTEP_DECLARE_LOWERING(name, ...) \
-  [[maybe_unused]] const bool C10_ANONYMOUS_VARIABLE(declared) = ::instep::lower::declare(name, __VA_ARGS__)
+#define INSTEP_DECLARE_LOWERING(name, ...)                       \
+  [[maybe_unused]] const bool C10_ANONYMOUS_VARIABLE(declared) = \
+      ::instep::lower::declare(name, __VA_ARGS__)
 
-#define INSTEP_LOWER(name, ...) INSTEP_DECLARE_LOWERING(name, ::instep::lower::lowering_of(+(__VA_ARGS__)))
+#define INSTEP_LOWER(name, ...) \
+  INSTEP_DECLARE_LOWERING(name, ::instep::lower::lowering_of(+(__VA_ARGS__)))
 
 // Helpers that most families need.
 

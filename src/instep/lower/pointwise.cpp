@@ -47,7 +47,9 @@ std::optional<bool> lies_inside(const Arguments& arguments, int64_t rank, int64_
 }  // namespace
 
 Pointwise::Pointwise(Context& context, Promotion promotion)
-    : context_(context), promotion_(promotion), common_(dtype_of(common_type(context.arguments()))) {
+    : context_(context),
+      promotion_(promotion),
+      common_(dtype_of(common_type(context.arguments()))) {
   if (promotion == Promotion::kLogical) common_ = DType::kBool;
   if (promotion == Promotion::kToFloat && !is_float(common_)) {
     common_ = dtype_of(c10::get_default_dtype_as_scalartype());

@@ -1,7 +1,7 @@
 #pragma once
 
-// A pointwise op is its formula. Broadcasting, type promotion, rounding and the result's strides are
-// done here, for all of them.
+// A pointwise op is its formula. Broadcasting, type promotion, rounding and the result's strides
+// are done here, for all of them.
 //
 //   INSTEP_POINTWISE("lerp.Scalar", kArithmetic, [](Value a, Value b, Value t) { ... });
 //
@@ -65,10 +65,16 @@ Lowering pointwise_of(Promotion promotion, Value (*formula)(Parameters...)) {
                                            std::index_sequence<kIndex...> /*indices*/) {
     const Pointwise call(context, promotion);
     return Values{call.finish(std::apply(
-        formula, std::tuple<std::decay_t<Parameters>...>{call.get<std::decay_t<Parameters>>(kIndex)...}))};
+        formula,
+        std::tuple<std::decay_t<Parameters>...>{call.get<std::decay_t<Parameters>>(kIndex)...}))};
   };
-  return {.build = [build](Context& context) { return build(context, std::index_sequence_for<Parameters...>()); },
-          .roles = {(std::is_same_v<Parameters, Value> ? Role::kInput : Parameter<std::decay_t<Parameters>>::kRole)...}};
+  return {.build =
+              [build](Context& context) {
+                return build(context, std::index_sequence_for<Parameters...>());
+              },
+          .roles = {(std::is_same_v<Parameters, Value>
+                         ? Role::kInput
+                         : Parameter<std::decay_t<Parameters>>::kRole)...}};
 }
 
 #define INSTEP_POINTWISE(name, promotion, ...) \

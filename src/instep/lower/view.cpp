@@ -139,10 +139,10 @@ Value View::write(Value storage, Value offset, Value update) const {
                                         block_start(builder, offset)),
                    storage.shape());
   }
-  return reshape(scatter(flatten(storage), positions(builder, offset),
-                         reshape(update, pick(sizes_, moving_)),
-                         [](Value /*old*/, Value fresh) { return fresh; }),
-                 storage.shape());
+  return reshape(
+      scatter(flatten(storage), positions(builder, offset), reshape(update, pick(sizes_, moving_)),
+              [](Value /*old*/, Value fresh) { return fresh; }),
+      storage.shape());
 }
 
 }  // namespace instep::lower

@@ -25,8 +25,8 @@ class View {
   bool is_whole() const { return is_block_ && block_ == extents_; }
   bool is_block() const { return is_block_; }
 
-  // `offset` is a scalar that stands in for the constructor's, or null to use that one. It may be any
-  // offset for which `is_block` is the same.
+  // `offset` is a scalar that stands in for the constructor's, or null to use that one. It may be
+  // any offset for which `is_block` is the same.
   hlo::Value read(hlo::Value storage, hlo::Value offset) const;
   // Returns the new storage, in the old one's shape.
   hlo::Value write(hlo::Value storage, hlo::Value offset, hlo::Value update) const;

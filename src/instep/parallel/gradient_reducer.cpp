@@ -13,8 +13,10 @@ namespace instep::parallel {
 
 using collective::Tensors;
 
-GradientReducer::GradientReducer(const Tensors& parameters, collective::Group group) : group_(std::move(group)) {
-  for (const at::Tensor& parameter : parameters) parameters_.emplace_back(parameter.getIntrusivePtr());
+GradientReducer::GradientReducer(const Tensors& parameters, collective::Group group)
+    : group_(std::move(group)) {
+  for (const at::Tensor& parameter : parameters)
+    parameters_.emplace_back(parameter.getIntrusivePtr());
 }
 
 void GradientReducer::note_gradient() {
@@ -47,8 +49,8 @@ void GradientReducer::reduce() {
   }
   if (trained.empty()) return;
 
-  // A parameter that no replica used must keep no gradient, or the optimizer would decay it. So a flag
-  // for each travels with the gradients, and a replica that lacks one reads them.
+  // A parameter that no replica used must keep no gradient, or the optimizer would decay it. So a
+  // flag for each travels with the gradients, and a replica that lacks one reads them.
   const at::Tensor used = at::empty({std::ssize(trained)}, at::kFloat);
   Tensors sent;
   for (const at::Tensor& parameter : trained) {
@@ -57,11 +59,16 @@ void GradientReducer::reduce() {
     sent.push_back(grad.defined() ? grad : at::zeros_like(parameter));
   }
   sent.push_back(used.to(trained[0].device()));
-  const Tensors means = collective::run({.name = "the reduction of gradients", .kind = collective::Kind::kAllReduce,
-                                         .op = collective::Reduce::kMean, .group = group_}, sent);
+  const Tensors means = collective::run({.name = "the reduction of gradients",
+                                         .kind = collective::Kind::kAllReduce,
+                                         .op = collective::Reduce::kMean,
+                                         .group = group_},
+                                        sent);
   for (size_t i = 0; i < trained.size(); ++i) sent[i].copy_(means[i]);
 
-  if (std::ranges::all_of(trained, [](const at::Tensor& parameter) { return parameter.grad().defined(); })) return;
+  if (std::ranges::all_of(trained,
+                          [](const at::Tensor& parameter) { return parameter.grad().defined(); }))
+    return;
   used.copy_(means.back());
   for (size_t i = 0; i < trained.size(); ++i) {
     if (used.data_ptr<float>()[i] > 0) trained[i].mutable_grad() = sent[i];

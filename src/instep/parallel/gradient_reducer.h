@@ -7,7 +7,8 @@
 
 namespace instep::parallel {
 
-// Averages a model's gradients over a group as each backward pass ends, in one collective of the step.
+// Averages a model's gradients over a group as each backward pass ends, in one collective of the
+// step.
 class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
  public:
   // It does not keep the parameters alive. Frozen ones take part whenever they are thawed.

@@ -6,9 +6,10 @@
 
 namespace instep::parallel {
 
-// The sum of the replicas' totals over the sum of their counts. As a loss under data parallelism, it
-// gives the gradient of the whole batch's mean.
-at::Tensor global_mean(const at::Tensor& total, const at::Tensor& count, const collective::Group& group);
+// The sum of the replicas' totals over the sum of their counts. As a loss under data parallelism,
+// it gives the gradient of the whole batch's mean.
+at::Tensor global_mean(const at::Tensor& total, const at::Tensor& count,
+                       const collective::Group& group);
 
 struct BatchNormState {
   // Each may be undefined.
@@ -18,8 +19,9 @@ struct BatchNormState {
   at::Tensor running_variance;
 };
 
-// Batch norm in training, with the statistics of all the replicas' samples. Their numbers may differ.
-at::Tensor batch_norm(const at::Tensor& x, const BatchNormState& state, double momentum, double epsilon,
-                      const collective::Group& group);
+// Batch norm in training, with the statistics of all the replicas' samples. Their numbers may
+// differ.
+at::Tensor batch_norm(const at::Tensor& x, const BatchNormState& state, double momentum,
+                      double epsilon, const collective::Group& group);
 
 }  // namespace instep::parallel

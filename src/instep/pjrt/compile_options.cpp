@@ -33,9 +33,11 @@ std::string CompileOptions::serialize() const {
   constexpr int kDeviceOrdinal = 1;
   constexpr int kNumReplicas = 4;
   constexpr int kNumPartitions = 5;
+  constexpr int kUseSpmdPartitioning = 6;
   std::string proto =
       field(kBuildOptions, field(kDeviceOrdinal, -1) + field(kNumReplicas, replicas) +
-                               field(kNumPartitions, partitions));
+                               field(kNumPartitions, partitions) +
+                               field(kUseSpmdPartitioning, partitions > 1 ? 1 : 0));
   for (const auto& [name, value] : flags) {
     proto += field(kEnvOptionOverrides, field(1, name) + field(2, std::visit(Override{}, value)));
   }

@@ -50,12 +50,13 @@ void register_handlers(const Plugin& plugin) {
   }
   constexpr std::string_view kPlatform = "host";
   for (const auto& [target, handler] : std::exchange(declared(), {})) {
-    RegisterHandlerArgs args{.struct_size = offsetof(RegisterHandlerArgs, traits) + sizeof(uint32_t),
-                             .target = target.data(),
-                             .target_size = target.size(),
-                             .handler = handler,
-                             .platform = kPlatform.data(),
-                             .platform_size = kPlatform.size()};
+    RegisterHandlerArgs args{
+        .struct_size = offsetof(RegisterHandlerArgs, traits) + sizeof(uint32_t),
+        .target = target.data(),
+        .target_size = target.size(),
+        .handler = handler,
+        .platform = kPlatform.data(),
+        .platform_size = kPlatform.size()};
     plugin.check(ffi->register_handler(&args));
   }
 }

@@ -1,8 +1,7 @@
 #include "instep/pjrt/page_pool.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
+#include <sys/mman.h>
 
 namespace instep::pjrt {
 

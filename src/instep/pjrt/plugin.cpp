@@ -1,8 +1,7 @@
 #include "instep/pjrt/plugin.h"
 
-#include <dlfcn.h>
-
 #include <cstdlib>
+#include <dlfcn.h>
 #include <map>
 #include <mutex>
 

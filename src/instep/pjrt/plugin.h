@@ -56,7 +56,7 @@ class Plugin {
   const PJRT_Api* api_ = nullptr;
 };
 
-#define INSTEP_PJRT(plugin, Function, ...)                                                  \
+#define INSTEP_PJRT(plugin, Function, ...)                                                 \
   (plugin).call(&PJRT_Api::PJRT_##Function, #Function, PJRT_##Function##_Args_STRUCT_SIZE, \
                 PJRT_##Function##_Args{__VA_ARGS__})
 

@@ -1,14 +1,13 @@
 #include "instep/pjrt/plugin_heap.h"
 
-#include <dlfcn.h>
-#include <link.h>
-#include <sys/mman.h>
-
 #include <cerrno>
 #include <cstdint>
 #include <cstdlib>
+#include <dlfcn.h>
+#include <link.h>
 #include <span>
 #include <string_view>
+#include <sys/mman.h>
 #include <vector>
 
 namespace instep::pjrt {
@@ -31,7 +30,8 @@ void* pooled_aligned_alloc(size_t alignment, size_t bytes) {
 
 void pooled_free(void* address) {
   // Few of malloc's blocks start a page, so few take the pool's lock.
-  const bool starts_page = address && reinterpret_cast<uintptr_t>(address) % PagePool::kPageSize == 0;
+  const bool starts_page =
+      address && reinterpret_cast<uintptr_t>(address) % PagePool::kPageSize == 0;
   if (starts_page && (forked() || plugin_heap().release(address))) return;
   std::free(address);  // NOLINT(cppcoreguidelines-no-malloc)
 }

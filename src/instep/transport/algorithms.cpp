@@ -42,14 +42,17 @@ struct Piece {
   std::span<std::byte> within(const Buffer& buffer, int64_t part_index) const {
     const int64_t width = byte_size(buffer.dtype);
     const int64_t first = std::min(part_index * transfer->part + start, buffer.count);
-    return {buffer.data + first * width, static_cast<size_t>(std::min(count, buffer.count - first) * width)};
+    return {buffer.data + first * width,
+            static_cast<size_t>(std::min(count, buffer.count - first) * width)};
   }
 };
 
 class Rounds {
  public:
   Rounds(Peers& peers, const Call& call)
-      : peers_(peers), call_(call), signature_(signature_of(call.description)),
+      : peers_(peers),
+        call_(call),
+        signature_(signature_of(call.description)),
         rank_(std::ranges::find(call.members, peers.ordinal()) - call.members.begin()) {}
 
   int64_t rank() const { return rank_; }
@@ -67,7 +70,8 @@ class Rounds {
           round(pieces, std::exchange(used, 0), pattern);
           pieces.clear();
         }
-        const int64_t count = std::min(transfer.part - start, static_cast<int64_t>(capacity - used) / width);
+        const int64_t count =
+            std::min(transfer.part - start, static_cast<int64_t>(capacity - used) / width);
         pieces.push_back({.transfer = &transfer, .start = start, .count = count, .place = used});
         used += (count * width + 63) / 64 * 64;
         start += count;
@@ -92,7 +96,8 @@ class Rounds {
 
   void round(std::span<const Piece> pieces, size_t bytes, const Pattern& pattern) {
     wait_for_all([&](int64_t rank) { return channel(rank).room() != nullptr; });
-    for (int64_t step = 1; step < size(); ++step) send((rank_ + step) % size(), pieces, bytes, pattern);
+    for (int64_t step = 1; step < size(); ++step)
+      send((rank_ + step) % size(), pieces, bytes, pattern);
     // A mismatch must be found as it arrives, though other members may never come.
     wait_for_all([&](int64_t rank) {
       const auto* header = reinterpret_cast<const MessageHeader*>(channel(rank).peek());
@@ -108,7 +113,8 @@ class Rounds {
   void send(int64_t rank, std::span<const Piece> pieces, size_t bytes, const Pattern& pattern) {
     std::byte* message = channel(rank).room();
     reinterpret_cast<MessageHeader*>(message)->fill(signature_, call_);
-    if (!pattern.sources.empty() && pattern.sources[rank] != rank_) return channel(rank).send(sizeof(MessageHeader));
+    if (!pattern.sources.empty() && pattern.sources[rank] != rank_)
+      return channel(rank).send(sizeof(MessageHeader));
     for (const Piece& piece : pieces) {
       std::ranges::copy(piece.within(piece.transfer->input, pattern.splits ? rank : 0),
                         message + sizeof(MessageHeader) + piece.place);
@@ -150,7 +156,8 @@ using Transfers = c10::SmallVector<Transfer, 4>;
 Transfers transfers_of(const Call& call, int64_t parts) {
   Transfers transfers;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
-    transfers.push_back({call.inputs[i], call.outputs[i], (call.inputs[i].count + parts - 1) / parts});
+    transfers.push_back(
+        {call.inputs[i], call.outputs[i], (call.inputs[i].count + parts - 1) / parts});
   }
   return transfers;
 }
@@ -162,7 +169,8 @@ void all_reduce_by_parts(Rounds& rounds, const Call& call) {
   for (size_t i = 0; i < scattered.size(); ++i) {
     Buffer& own = scattered[i].output;
     const int64_t first = std::min(rounds.rank() * scattered[i].part, own.count);
-    own = {own.dtype, own.data + first * byte_size(own.dtype), std::min(scattered[i].part, own.count - first)};
+    own = {own.dtype, own.data + first * byte_size(own.dtype),
+           std::min(scattered[i].part, own.count - first)};
     gathered[i].input = own;
   }
   rounds.stream(scattered, {.splits = true, .reduces = true});
@@ -183,7 +191,8 @@ void run(Peers& peers, const Call& call) {
   Rounds rounds(peers, call);
   switch (call.kind) {
     case Kind::kAllReduce:
-      if (rounds.size() > 2 && total_bytes(call.inputs) > kSmallAllReduceBytes) return all_reduce_by_parts(rounds, call);
+      if (rounds.size() > 2 && total_bytes(call.inputs) > kSmallAllReduceBytes)
+        return all_reduce_by_parts(rounds, call);
       return rounds.stream(transfers_of(call, 1), {.reduces = true});
     case Kind::kAllGather:
       return rounds.stream(transfers_of(call, 1), {.joins = true});

@@ -69,7 +69,8 @@ inline constexpr uint64_t kMessagesInFlight = 2;
 // The size of a message in a job of that many replicas. A replica's buffers stay near 4 MiB.
 constexpr size_t message_bytes(int replicas) {
   size_t bytes = size_t{256} << 10U;
-  while (bytes > (size_t{16} << 10U) && bytes * kMessagesInFlight * replicas > (size_t{4} << 20U)) bytes /= 2;
+  while (bytes > (size_t{16} << 10U) && bytes * kMessagesInFlight * replicas > (size_t{4} << 20U))
+    bytes /= 2;
   return bytes;
 }
 

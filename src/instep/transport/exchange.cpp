@@ -38,11 +38,14 @@ std::span<std::byte> take(std::deque<Parcel>& parcels, size_t capacity) {
   return taken;
 }
 
-void deliver_to_self(std::deque<Parcel> sent, std::deque<Parcel> received, Peers& peers, const Call& call) {
+void deliver_to_self(std::deque<Parcel> sent, std::deque<Parcel> received, Peers& peers,
+                     const Call& call) {
   if (!std::ranges::equal(sent, received, {}, &Parcel::signature, &Parcel::signature)) {
-    peers.raise(text("Replica ", peers.ordinal(), " does not receive what it sends itself in ", describe(call), "."));
+    peers.raise(text("Replica ", peers.ordinal(), " does not receive what it sends itself in ",
+                     describe(call), "."));
   }
-  for (size_t i = 0; i < sent.size(); ++i) std::ranges::copy(sent[i].bytes, received[i].bytes.begin());
+  for (size_t i = 0; i < sent.size(); ++i)
+    std::ranges::copy(sent[i].bytes, received[i].bytes.begin());
 }
 
 }  // namespace
@@ -50,15 +53,18 @@ void deliver_to_self(std::deque<Parcel> sent, std::deque<Parcel> received, Peers
 void exchange(Peers& peers, const Call& call) {
   Parcels outgoing = parcels_of(call.inputs, call.route);
   Parcels incoming = parcels_of(call.outputs, call.route.subspan(2 * call.inputs.size()));
-  deliver_to_self(std::exchange(outgoing[peers.ordinal()], {}), std::exchange(incoming[peers.ordinal()], {}), peers, call);
+  deliver_to_self(std::exchange(outgoing[peers.ordinal()], {}),
+                  std::exchange(incoming[peers.ordinal()], {}), peers, call);
   const size_t capacity = payload_bytes(peers);
 
   bool has_moved = false;
   const auto advance = [&] {
     Peers::Ordinals late;
     for (auto& [peer, parcels] : incoming) {
-      for (const std::byte* message = nullptr; !parcels.empty() && (message = peers.channel(peer).peek());) {
-        reinterpret_cast<const MessageHeader*>(message)->verify(parcels.front().signature, call, peer, peers);
+      for (const std::byte* message = nullptr;
+           !parcels.empty() && (message = peers.channel(peer).peek());) {
+        reinterpret_cast<const MessageHeader*>(message)->verify(parcels.front().signature, call,
+                                                                peer, peers);
         const auto bytes = take(parcels, capacity);
         std::copy_n(message + sizeof(MessageHeader), bytes.size(), bytes.begin());
         peers.channel(peer).pop();
@@ -67,7 +73,8 @@ void exchange(Peers& peers, const Call& call) {
       if (!parcels.empty()) late.push_back(peer);
     }
     for (auto& [peer, parcels] : outgoing) {
-      for (std::byte* message = nullptr; !parcels.empty() && (message = peers.channel(peer).room());) {
+      for (std::byte* message = nullptr;
+           !parcels.empty() && (message = peers.channel(peer).room());) {
         reinterpret_cast<MessageHeader*>(message)->fill(parcels.front().signature, call);
         const auto bytes = take(parcels, capacity);
         std::ranges::copy(bytes, message + sizeof(MessageHeader));

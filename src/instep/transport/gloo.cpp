@@ -31,7 +31,9 @@ struct alignas(64) Envelope {
   uint64_t popped;
 };
 
-Envelope& envelope_of(const at::Tensor& packet) { return *static_cast<Envelope*>(packet.data_ptr()); }
+Envelope& envelope_of(const at::Tensor& packet) {
+  return *static_cast<Envelope*>(packet.data_ptr());
+}
 
 std::byte* body_of(const at::Tensor& packet) {
   return static_cast<std::byte*>(packet.data_ptr()) + sizeof(Envelope);
@@ -63,7 +65,8 @@ struct Link {
 
   at::Tensor next_to_send(uint64_t acknowledged) {
     std::unique_lock lock(mutex);
-    changed.wait_for(lock, kHeartbeat, [&] { return !outgoing.empty() || is_closing || popped > acknowledged; });
+    changed.wait_for(lock, kHeartbeat,
+                     [&] { return !outgoing.empty() || is_closing || popped > acknowledged; });
     at::Tensor packet;
     if (outgoing.empty()) {
       packet = make_packet(sizeof(Status));
@@ -89,7 +92,8 @@ struct Link {
 
   void keep_receiving() {
     for (Envelope last{}; last.kind != Envelope::Kind::kFarewell;) {
-      std::vector packets{make_packet(capacity())};  // Gloo takes a message shorter than the buffer.
+      std::vector packets{
+          make_packet(capacity())};  // Gloo takes a message shorter than the buffer.
       gloo->recv(packets, peer, /*tag=*/0)->wait();
       last = envelope_of(packets[0]);
       {
@@ -142,7 +146,8 @@ class GlooChannel final : public Channel {
   }
 
   void send(size_t bytes) override {
-    draft_.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(sizeof(Envelope) + bytes)});
+    draft_.unsafeGetTensorImpl()->set_sizes_contiguous(
+        {static_cast<int64_t>(sizeof(Envelope) + bytes)});
     const std::scoped_lock lock(link_->mutex);
     link_->outgoing.push_back(std::exchange(draft_, {}));
     ++sent_;
@@ -164,7 +169,8 @@ class GlooChannel final : public Channel {
   Status status() override {
     const std::scoped_lock lock(link_->mutex);
     Status status = link_->peer_status;
-    if (!status.is_final() && Clock::now() - link_->last_heard > patience_) status.state = Status::State::kSilent;
+    if (!status.is_final() && Clock::now() - link_->last_heard > patience_)
+      status.state = Status::State::kSilent;
     return status;
   }
 

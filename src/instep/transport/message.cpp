@@ -10,19 +10,23 @@ void MessageHeader::fill(uint64_t call_signature, const Call& call) {
   line.assign(place.substr(place.size() - std::min(place.size(), line.letters.size() - 1)));
 }
 
-void MessageHeader::verify(uint64_t call_signature, const Call& call, int sender, Peers& peers) const {
+void MessageHeader::verify(uint64_t call_signature, const Call& call, int sender,
+                           Peers& peers) const {
   if (signature == call_signature) return;
   const std::string place(line.view());
   std::array sides{text("  replica ", peers.ordinal(), " called ", describe(call), "\n"),
-                   text("  replica ", sender, " called ", describe({.description = description.view(), .line = &place}), "\n")};
+                   text("  replica ", sender, " called ",
+                        describe({.description = description.view(), .line = &place}), "\n")};
   if (sender < peers.ordinal()) std::swap(sides[0], sides[1]);
   peers.raise(text("The replicas disagree on a collective:\n", sides[0], sides[1],
-                   "Every member of a group must make the same calls in the same order, with the same shapes and dtypes."));
+                   "Every member of a group must make the same calls in the same order, with the "
+                   "same shapes and dtypes."));
 }
 
 uint64_t signature_of(std::string_view description) {
   uint64_t hash = 0xCBF29CE484222325;  // FNV-1a
-  for (const char letter : description) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001B3;
+  for (const char letter : description)
+    hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001B3;
   return hash;
 }
 

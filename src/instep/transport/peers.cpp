@@ -84,18 +84,22 @@ void Peers::wait_slowly(const Call& call, c10::function_ref<Ordinals()> holding_
     } else if (now - cycle_found > kDeadlockAfter) {
       raise(text("The replicas wait for each other:\n",
                  join(std::views::keys(cycle), "", [&](int each) { return whereabouts(each); }),
-                 "Every member of a group must call its collectives with the same group, in the same order."));
+                 "Every member of a group must call its collectives with the same group, in the "
+                 "same order."));
     }
     const auto report = [&] {
-      return text("Replica ", ordinal_, " has waited ", static_cast<int64_t>(Seconds(now - start).count()),
-                  " s for replica ", join(late), ":\n",
-                  join(std::views::iota(0, size()), "", [&](int each) { return whereabouts(each); }));
+      return text(
+          "Replica ", ordinal_, " has waited ", static_cast<int64_t>(Seconds(now - start).count()),
+          " s for replica ", join(late), ":\n",
+          join(std::views::iota(0, size()), "", [&](int each) { return whereabouts(each); }));
     };
     if (now - start > timeout_) {
-      raise(report() + "Every replica must call each collective. If one is only slow, raise INSTEP_TIMEOUT.");
+      raise(report() +
+            "Every replica must call each collective. If one is only slow, raise INSTEP_TIMEOUT.");
     }
     if (now - start > kWarnAfter && !std::exchange(has_warned, true)) {
-      std::cerr << text("instep: ", report(), "It gives up after INSTEP_TIMEOUT, ", timeout_.count(), " s.\n");
+      std::cerr << text("instep: ", report(), "It gives up after INSTEP_TIMEOUT, ",
+                        timeout_.count(), " s.\n");
     }
   }
   if (inspected != start) publish({});
@@ -108,12 +112,15 @@ void Peers::check_peer(const Call& call, int peer, c10::function_ref<Ordinals()>
   if (status.state == State::kFailed) raise(std::string(status.words.view()));
   const std::string waiter = text("replica ", ordinal_, " waited for it in ", describe(call));
   if (status.state == State::kLeft) {
-    raise(text("Replica ", peer, " finished while ", waiter, ". Every replica must call each collective."));
+    raise(text("Replica ", peer, " finished while ", waiter,
+               ". Every replica must call each collective."));
   }
   if (status.state == State::kDead) {
-    raise(text("Replica ", peer, " died while ", waiter, ". Its own output, or the kernel's log, may say why."));
+    raise(text("Replica ", peer, " died while ", waiter,
+               ". Its own output, or the kernel's log, may say why."));
   }
-  raise(text("Replica ", peer, " stopped answering while ", waiter, ". Check its host and the network."));
+  raise(text("Replica ", peer, " stopped answering while ", waiter,
+             ". Check its host and the network."));
 }
 
 Status Peers::status_of(int ordinal) const {
@@ -134,9 +141,11 @@ std::vector<std::pair<int, uint64_t>> Peers::find_cycle() const {
 std::string Peers::whereabouts(int ordinal) const {
   const Status status = status_of(ordinal);
   if (status.state == State::kWaiting) {
-    return text("  replica ", ordinal, " waits for replica ", status.waiting_for, " in ", status.words.view(), "\n");
+    return text("  replica ", ordinal, " waits for replica ", status.waiting_for, " in ",
+                status.words.view(), "\n");
   }
-  return text("  replica ", ordinal, status.is_final() ? " has ended\n" : " is running, in no collective\n");
+  return text("  replica ", ordinal,
+              status.is_final() ? " has ended\n" : " is running, in no collective\n");
 }
 
 void Peers::publish(const Status& status) {

@@ -18,8 +18,10 @@ constexpr bool kIsNarrowFloat = std::is_same_v<T, c10::Half> || std::is_same_v<T
 template <Reduce kOp, class T>
 T combine(T a, T b) {
   // `b != b` makes a NaN win, as in eager PyTorch.
-  if constexpr (kOp == Reduce::kMin) return b < a || b != b ? b : a;  // NOLINT(misc-redundant-expression)
-  if constexpr (kOp == Reduce::kMax) return b > a || b != b ? b : a;  // NOLINT(misc-redundant-expression)
+  if constexpr (kOp == Reduce::kMin)
+    return b < a || b != b ? b : a;  // NOLINT(misc-redundant-expression)
+  if constexpr (kOp == Reduce::kMax)
+    return b > a || b != b ? b : a;  // NOLINT(misc-redundant-expression)
   if constexpr (std::is_integral_v<T>) {
     // Unsigned, so that an overflow wraps.
     const auto x = static_cast<uint64_t>(a);  // NOLINT(bugprone-signed-char-misuse)
@@ -34,7 +36,8 @@ T combine(T a, T b) {
 }
 
 template <Reduce kOp, class T>
-[[gnu::always_inline]] inline void reduce_as(std::span<const std::byte* const> sources, std::byte* destination, int64_t count) {
+[[gnu::always_inline]] inline void reduce_as(std::span<const std::byte* const> sources,
+                                             std::byte* destination, int64_t count) {
   using Wide = std::conditional_t<kIsNarrowFloat<T>, float, T>;
   const auto source = [&](size_t rank) { return reinterpret_cast<const T*>(sources[rank]); };
   const auto divisor = static_cast<Wide>(sources.size());
@@ -50,7 +53,8 @@ template <Reduce kOp, class T>
     for (size_t rank = 1; rank < sources.size(); ++rank) {
       const T* next = source(rank) + start;
 #pragma omp simd
-      for (int64_t i = 0; i < size; ++i) totals[i] = combine<kOp>(totals[i], static_cast<Wide>(next[i]));
+      for (int64_t i = 0; i < size; ++i)
+        totals[i] = combine<kOp>(totals[i], static_cast<Wide>(next[i]));
     }
 #pragma omp simd
     for (int64_t i = 0; i < size; ++i) {
@@ -61,8 +65,8 @@ template <Reduce kOp, class T>
 }
 
 template <class T>
-[[gnu::always_inline]] inline void reduce_as(Reduce op, std::span<const std::byte* const> sources, std::byte* destination,
-               int64_t count) {
+[[gnu::always_inline]] inline void reduce_as(Reduce op, std::span<const std::byte* const> sources,
+                                             std::byte* destination, int64_t count) {
   if (op == Reduce::kSum) return reduce_as<Reduce::kSum, T>(sources, destination, count);
   if (op == Reduce::kProduct) return reduce_as<Reduce::kProduct, T>(sources, destination, count);
   if (op == Reduce::kMin) return reduce_as<Reduce::kMin, T>(sources, destination, count);
@@ -77,7 +81,8 @@ template <class T>
 }
 
 // Gradients come in these two, so they get the processor's widest vectors.
-INSTEP_VECTORIZED void reduce_gradients(Reduce op, hlo::DType dtype, std::span<const std::byte* const> sources,
+INSTEP_VECTORIZED void reduce_gradients(Reduce op, hlo::DType dtype,
+                                        std::span<const std::byte* const> sources,
                                         std::byte* destination, int64_t count) {
   if (dtype == hlo::DType::kF32) return reduce_as<float>(op, sources, destination, count);
   reduce_as<c10::BFloat16>(op, sources, destination, count);

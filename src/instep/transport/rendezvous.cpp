@@ -42,8 +42,9 @@ std::vector<Card> collect_cards(c10d::Store& store, int size, Seconds timeout) {
   host().wait([&] {
     std::erase_if(absent, [&](int ordinal) { return store.check({key_of(ordinal)}); });
     if (absent.empty()) return true;
-    TORCH_CHECK_WITH(DistBackendError, std::chrono::steady_clock::now() - start < timeout, "Replica ",
-                     join(absent), " did not join within INSTEP_TIMEOUT, ", timeout.count(), " s.");
+    TORCH_CHECK_WITH(DistBackendError, std::chrono::steady_clock::now() - start < timeout,
+                     "Replica ", join(absent), " did not join within INSTEP_TIMEOUT, ",
+                     timeout.count(), " s.");
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
     return false;
   });
@@ -51,7 +52,8 @@ std::vector<Card> collect_cards(c10d::Store& store, int size, Seconds timeout) {
   for (int ordinal = 0; ordinal < size; ++ordinal) {
     std::istringstream lines(store.get_to_str(key_of(ordinal)));
     Card& card = cards[ordinal];
-    std::getline(std::getline(lines, card.version), card.host) >> card.address.process >> card.address.descriptor;
+    std::getline(std::getline(lines, card.version), card.host) >> card.address.process >>
+        card.address.descriptor;
   }
   return cards;
 }
@@ -62,13 +64,14 @@ std::shared_ptr<Peers> join_peers(c10d::Store& store, const Rendezvous& rendezvo
   const auto& [ordinal, size, node, version, connect_hosts] = rendezvous;
   const Seconds timeout = timeout_from_environment();
   const auto own = std::make_shared<Segment>(size);
-  store.set(key_of(ordinal), text(version, "\n", this_host(node), "\n", own->address().process, " ", own->address().descriptor));
+  store.set(key_of(ordinal), text(version, "\n", this_host(node), "\n", own->address().process, " ",
+                                  own->address().descriptor));
   const std::vector<Card> cards = collect_cards(store, size, timeout);
 
   bool spans_hosts = false;
   for (int peer = 0; peer < size; ++peer) {
-    TORCH_CHECK_WITH(DistBackendError, cards[peer].version == version, "Replica ", ordinal, " runs Instep ",
-                     version, " and replica ", peer, " runs ", cards[peer].version,
+    TORCH_CHECK_WITH(DistBackendError, cards[peer].version == version, "Replica ", ordinal,
+                     " runs Instep ", version, " and replica ", peer, " runs ", cards[peer].version,
                      ". Install the same version on every host.");
     spans_hosts |= cards[peer].host != cards[ordinal].host;
   }

@@ -1,13 +1,12 @@
 #include "instep/transport/shared_memory.h"
 
+#include <atomic>
+#include <bit>
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
-
-#include <atomic>
-#include <bit>
 #include <system_error>
 #include <thread>
 
@@ -42,7 +41,9 @@ struct Segment::Queue {
 };
 
 Segment::Segment(int replicas)
-    : replicas_(replicas), file_(memfd_create("instep", MFD_CLOEXEC)), address_{getpid(), file_.get()} {
+    : replicas_(replicas),
+      file_(memfd_create("instep", MFD_CLOEXEC)),
+      address_{getpid(), file_.get()} {
   static_assert(sizeof(Header) <= kPage);
   check(file_ && fchmod(file_.get(), S_IRUSR | S_IWUSR) == 0 &&
             ftruncate(file_.get(), static_cast<off_t>(total_bytes())) == 0,
@@ -80,7 +81,8 @@ bool Segment::is_owner_alive() const {
 void Segment::publish(const Status& status) {
   const auto words = std::bit_cast<StatusWords>(status);
   ++header().version;
-  for (size_t i = 0; i < words.size(); ++i) header().status[i].store(words[i], std::memory_order_release);
+  for (size_t i = 0; i < words.size(); ++i)
+    header().status[i].store(words[i], std::memory_order_release);
   ++header().version;
 }
 
@@ -89,7 +91,8 @@ Status Segment::status() const {
   for (int attempt = 0; attempt < 100; ++attempt, std::this_thread::yield()) {
     const uint64_t version = header().version;
     StatusWords words;
-    for (size_t i = 0; i < words.size(); ++i) words[i] = header().status[i].load(std::memory_order_acquire);
+    for (size_t i = 0; i < words.size(); ++i)
+      words[i] = header().status[i].load(std::memory_order_acquire);
     if (version % 2 == 0 && header().version == version) return std::bit_cast<Status>(words);
   }
   return {};
@@ -104,7 +107,8 @@ void Segment::ring() {
 void Segment::sleep(std::chrono::milliseconds longest, const std::function<bool()>& is_ready) {
   const uint32_t rung = header().bell;
   header().is_asleep = true;
-  const timespec timeout{.tv_sec = longest.count() / 1000, .tv_nsec = longest.count() % 1000 * 1'000'000};
+  const timespec timeout{.tv_sec = longest.count() / 1000,
+                         .tv_nsec = longest.count() % 1000 * 1'000'000};
   if (!is_ready()) syscall(SYS_futex, &header().bell, FUTEX_WAIT, rung, &timeout, nullptr, 0);
   header().is_asleep = false;
 }
@@ -124,12 +128,17 @@ class SharedMemoryChannel final : public Channel {
  public:
   SharedMemoryChannel(std::shared_ptr<Segment> own, int own_ordinal, Segment::Address peer,
                       int peer_ordinal, int replicas)
-      : own_(std::move(own)), peer_(replicas, peer), own_ordinal_(own_ordinal), peer_ordinal_(peer_ordinal),
-        outgoing_(own_->queue_to(peer_ordinal)), incoming_(peer_.queue_to(own_ordinal)) {}
+      : own_(std::move(own)),
+        peer_(replicas, peer),
+        own_ordinal_(own_ordinal),
+        peer_ordinal_(peer_ordinal),
+        outgoing_(own_->queue_to(peer_ordinal)),
+        incoming_(peer_.queue_to(own_ordinal)) {}
 
   std::byte* room() override {
     const uint64_t sent = outgoing_.sent;
-    return sent - outgoing_.popped < kMessagesInFlight ? own_->message(peer_ordinal_, sent) : nullptr;
+    return sent - outgoing_.popped < kMessagesInFlight ? own_->message(peer_ordinal_, sent)
+                                                       : nullptr;
   }
 
   void send(size_t /*bytes*/) override {
@@ -168,8 +177,10 @@ class SharedMemoryChannel final : public Channel {
 }  // namespace
 
 std::unique_ptr<Channel> shared_memory_channel(std::shared_ptr<Segment> own, int own_ordinal,
-                                               Segment::Address peer, int peer_ordinal, int replicas) {
-  return std::make_unique<SharedMemoryChannel>(std::move(own), own_ordinal, peer, peer_ordinal, replicas);
+                                               Segment::Address peer, int peer_ordinal,
+                                               int replicas) {
+  return std::make_unique<SharedMemoryChannel>(std::move(own), own_ordinal, peer, peer_ordinal,
+                                               replicas);
 }
 
 }  // namespace instep::transport

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <sys/types.h>
 
 #include "instep/base/file_descriptor.h"
 #include "instep/transport/channel.h"
@@ -13,8 +12,8 @@ namespace instep::transport {
 
 // One replica's shared memory: its status, its bell and its outgoing messages.
 //
-// It is an anonymous file that peers open through /proc. So only the same user can, it takes no room
-// in /dev/shm, and the kernel frees it however the processes end.
+// It is an anonymous file that peers open through /proc. So only the same user can, it takes no
+// room in /dev/shm, and the kernel frees it however the processes end.
 class Segment {
  public:
   struct Address {
@@ -60,6 +59,7 @@ class Segment {
 };
 
 std::unique_ptr<Channel> shared_memory_channel(std::shared_ptr<Segment> own, int own_ordinal,
-                                               Segment::Address peer, int peer_ordinal, int replicas);
+                                               Segment::Address peer, int peer_ordinal,
+                                               int replicas);
 
 }  // namespace instep::transport

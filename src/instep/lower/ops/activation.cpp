@@ -43,7 +43,8 @@ INSTEP_POINTWISE("threshold_backward", kExact, [](Value grad, Value x, Value thr
   return select(x <= threshold, 0, grad);
 });
 INSTEP_POINTWISE("tanh", kToFloat, [](Value x) { return tanh(x); });
-INSTEP_POINTWISE("tanh_backward", kFloatOnly, [](Value grad, Value y) { return grad * (1 - y * y); });
+INSTEP_POINTWISE("tanh_backward", kFloatOnly,
+                 [](Value grad, Value y) { return grad * (1 - y * y); });
 INSTEP_POINTWISE("sigmoid", kToFloat, logistic);
 INSTEP_POINTWISE("sigmoid_backward", kFloatOnly,
                  [](Value grad, Value y) { return grad * (1 - y) * y; });

@@ -71,8 +71,9 @@ Value truncate(Value x) { return select(x < 0, ceil(x), floor(x)); }
 INSTEP_POINTWISE_BINARY("add", kArithmetic,
                         [](Value a, Value b, const Number& alpha) { return a + times(b, alpha); });
 INSTEP_POINTWISE_BINARY("sub", kArithmetic, subtract);
-INSTEP_POINTWISE_BINARY("rsub", kArithmetic,
-                        [](Value a, Value b, const Number& alpha) { return subtract(b, a, alpha); });
+INSTEP_POINTWISE_BINARY("rsub", kArithmetic, [](Value a, Value b, const Number& alpha) {
+  return subtract(b, a, alpha);
+});
 INSTEP_POINTWISE_BINARY("mul", kArithmetic, [](Value a, Value b) { return a * b; });
 INSTEP_POINTWISE_BINARY("div", kToFloat, divide);
 INSTEP_POINTWISE("addcmul", kArithmetic,

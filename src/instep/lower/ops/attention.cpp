@@ -16,7 +16,11 @@ const Dims kLengthFirst{0, 2, 1, 3};
 struct Attention {
   Attention(Value query, Value key, Value value, double dropout, bool is_causal, Value mask,
             std::optional<double> given_scale)
-      : query(query), key(key), value(value), mask(mask), is_causal(is_causal),
+      : query(query),
+        key(key),
+        value(value),
+        mask(mask),
+        is_causal(is_causal),
         scale(given_scale.value_or(1 / std::sqrt(static_cast<double>(query.size(-1))))) {
     require_float(query);
     require_same_dtype({query, key, value});
@@ -31,11 +35,13 @@ struct Attention {
   Value per_query_head(Value x) const {
     Shape shape = x.shape();
     shape.insert(shape.begin() + 2, query.size(1) / x.size(1));
-    return reshape(broadcast_to(unsqueeze(x, 2), shape), {x.size(0), query.size(1), x.size(2), x.size(3)});
+    return reshape(broadcast_to(unsqueeze(x, 2), shape),
+                   {x.size(0), query.size(1), x.size(2), x.size(3)});
   }
 
   Value per_key_head(Value x) const {
-    return reduce_sum(reshape(x, {x.size(0), key.size(1), x.size(1) / key.size(1), x.size(2), x.size(3)}), {2});
+    return reduce_sum(
+        reshape(x, {x.size(0), key.size(1), x.size(1) / key.size(1), x.size(2), x.size(3)}), {2});
   }
 
   // Contracts one dimension of each, for every head.
@@ -82,7 +88,8 @@ Values attention(Value query, Value key, Value value, double dropout, bool is_ca
   }
   const Softmax softmax(call.scores(), {3}, /*masked_rows_are_zero=*/true);
   const Value output = call.product(softmax.probabilities(), 3, call.per_query_head(value), 2);
-  return {stored_length_first(convert(output, query.dtype())), reshape(softmax.log_sum_exp(), rows.shape)};
+  return {stored_length_first(convert(output, query.dtype())),
+          reshape(softmax.log_sum_exp(), rows.shape)};
 }
 
 Values attention_backward(Value grad, Value query, Value key, Value value, Value output,
@@ -91,9 +98,9 @@ Values attention_backward(Value grad, Value query, Value key, Value value, Value
   const Attention call(query, key, value, dropout, is_causal, mask, scale);
   Values grads;
   if (call.suits_kernel()) {
-    grads = call_cpu_kernel("attention_backward", {query, key, value, mask, grad, output, log_sum_exp},
-                            {length_first(query), length_first(key), length_first(value)},
-                            call.attributes());
+    grads = call_cpu_kernel(
+        "attention_backward", {query, key, value, mask, grad, output, log_sum_exp},
+        {length_first(query), length_first(key), length_first(value)}, call.attributes());
     for (Value& each : grads) each = transpose(each, kLengthFirst);
   } else {
     const Value weights = exp(call.scores() - unsqueeze(log_sum_exp, 3));

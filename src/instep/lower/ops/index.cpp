@@ -6,7 +6,8 @@ namespace instep::lower {
 namespace {
 
 Value as_indices(Value index) {
-  require(index.dtype() == DType::kI64 || index.dtype() == DType::kI32, "indices of ", index.type());
+  require(index.dtype() == DType::kI64 || index.dtype() == DType::kI32, "indices of ",
+          index.type());
   return convert(index, DType::kI64);
 }
 
@@ -23,13 +24,15 @@ Value coordinates(const Values& parts) {
   Shape shape;
   for (const Value part : parts) shape = broadcast_shapes(shape, part.shape());
   Values columns;
-  for (const Value part : parts) columns.push_back(unsqueeze(broadcast_to(part, shape), std::ssize(shape)));
+  for (const Value part : parts)
+    columns.push_back(unsqueeze(broadcast_to(part, shape), std::ssize(shape)));
   return concatenate(columns, std::ssize(shape));
 }
 
 Value embedding(Value weight, Value index, int64_t /*padding*/, bool /*scale_by_frequency*/,
                 bool sparse) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!sparse, "The xla device has no sparse gradients. Build the embedding with sparse=False.");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !sparse, "The xla device has no sparse gradients. Build the embedding with sparse=False.");
   require(weight.rank() == 2, "the table must be a matrix");
   return gather(weight, coordinates({checked(index, weight.size(0))}));
 }

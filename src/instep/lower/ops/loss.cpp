@@ -8,10 +8,12 @@ namespace {
 // The labels of a negative log-likelihood loss, for scores of shape [samples, classes].
 struct Labels {
   Labels(Value scores, Value target, Value class_weights, int64_t ignored)
-      : classes(scores.size(-1)), label(convert(flatten(target), DType::kI64)),
+      : classes(scores.size(-1)),
+        label(convert(flatten(target), DType::kI64)),
         counts(not_equal(label, integer_constant(context(), DType::kI64, ignored))) {
     require_float(scores);
-    require(scores.rank() <= 2 && target.shape() == Shape(scores.shape().begin(), scores.shape().end() - 1),
+    require(scores.rank() <= 2 &&
+                target.shape() == Shape(scores.shape().begin(), scores.shape().end() - 1),
             "the target's shape does not match");
     require(target.dtype() == DType::kI64 || target.dtype() == DType::kU8, "labels must be int64");
     require(!class_weights || class_weights.type() == Type{scores.dtype(), {classes}},
@@ -27,7 +29,8 @@ struct Labels {
   Value weight;
 };
 
-Values nll_loss(Value scores, Value target, Value class_weights, int64_t reduction, int64_t ignored) {
+Values nll_loss(Value scores, Value target, Value class_weights, int64_t reduction,
+                int64_t ignored) {
   const Labels labels(scores, target, class_weights, ignored);
   context().check_indices(labels.label,
                           ~labels.counts | ((labels.label >= 0) & (labels.label < labels.classes)),

@@ -30,7 +30,8 @@ Value multiply_add(Value addend, Value a, Value b, const Number& beta, const Num
   const Value plain = widened(product(a, b));
   const Value weight = beta.to(plain.dtype());
   // A beta of zero ignores the addend, NaN and all.
-  const Value term = select(equal(weight, 0), 0, weight * broadcast_to(widened(addend), plain.shape()));
+  const Value term =
+      select(equal(weight, 0), 0, weight * broadcast_to(widened(addend), plain.shape()));
   return convert(context().seal(term + alpha.to(plain.dtype()) * plain), a.dtype());
 }
 

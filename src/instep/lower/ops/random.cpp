@@ -16,7 +16,10 @@ Value draw_bits(const Type& type) {
 // Uniform on [0, 1), on a grid that `dtype` holds exactly. The result is float32 or float64.
 Value unit_uniform(DType dtype, const Shape& shape) {
   require(is_float(dtype), "expected floats");
-  const int digits = dtype == DType::kF64 ? 53 : dtype == DType::kF32 ? 24 : dtype == DType::kF16 ? 11 : 8;
+  const int digits = dtype == DType::kF64   ? 53
+                     : dtype == DType::kF32 ? 24
+                     : dtype == DType::kF16 ? 11
+                                            : 8;
   const DType word = dtype == DType::kF64 ? DType::kU64 : DType::kU32;
   const Value top = draw_bits({word, shape}) >> (8 * byte_size(word) - digits);
   // Processors convert signed integers faster.

@@ -61,7 +61,8 @@ Value logical(Value x, const OptionalDims& dims, bool keep) {
 Value vector_norm(Value x, double order, const OptionalDims& dims, bool keep, OptionalDType dtype) {
   require_float(x);
   const DType result = dtype.value_or(x.dtype());
-  require(c10::promoteTypes(scalar_type_of(x.dtype()), scalar_type_of(result)) == scalar_type_of(result),
+  require(c10::promoteTypes(scalar_type_of(x.dtype()), scalar_type_of(result)) ==
+              scalar_type_of(result),
           "a narrowing dtype");
   const Reduction over(x, dims, keep);
   require(over.count() > 0 || (order >= 0 && !std::isinf(order)), "this norm of nothing");
@@ -91,8 +92,12 @@ INSTEP_LOWER("max", [](Value x) { return extreme<reduce_max>(x, {}, false); });
 INSTEP_LOWER("min", [](Value x) { return extreme<reduce_min>(x, {}, false); });
 INSTEP_LOWER("any.dims", logical<reduce_max>);
 INSTEP_LOWER("all.dims", logical<reduce_min>);
-INSTEP_LOWER("any.dim", [](Value x, int64_t dim, bool keep) { return logical<reduce_max>(x, Dims{dim}, keep); });
-INSTEP_LOWER("all.dim", [](Value x, int64_t dim, bool keep) { return logical<reduce_min>(x, Dims{dim}, keep); });
+INSTEP_LOWER("any.dim", [](Value x, int64_t dim, bool keep) {
+  return logical<reduce_max>(x, Dims{dim}, keep);
+});
+INSTEP_LOWER("all.dim", [](Value x, int64_t dim, bool keep) {
+  return logical<reduce_min>(x, Dims{dim}, keep);
+});
 INSTEP_LOWER("any", [](Value x) { return logical<reduce_max>(x, {}, false); });
 INSTEP_LOWER("all", [](Value x) { return logical<reduce_min>(x, {}, false); });
 INSTEP_LOWER("linalg_vector_norm", [](Value x, const c10::Scalar& order, const OptionalDims& dims,

@@ -34,7 +34,8 @@ Value softmax(Value x, int64_t dim, bool half_to_float) {
     return call_cpu_kernel(kLog ? "log_softmax" : "softmax", {x}, {x.type()})[0];
   }
   const Softmax pieces(widened(x), dims, /*masked_rows_are_zero=*/false);
-  return convert(context().seal(kLog ? pieces.log_probabilities() : pieces.probabilities()), x.dtype());
+  return convert(context().seal(kLog ? pieces.log_probabilities() : pieces.probabilities()),
+                 x.dtype());
 }
 
 Value safe_softmax(Value x, int64_t dim, std::optional<DType> dtype) {
@@ -49,7 +50,8 @@ Value softmax_backward(Value grad, Value y, int64_t dim, DType dtype) {
   require(grad.type() == y.type() && dtype == y.dtype(), "the gradient does not match");
   const Dims dims = along(y, dim);
   if (suits_kernel({grad, y}, dims)) {
-    return call_cpu_kernel(kLog ? "log_softmax_backward" : "softmax_backward", {grad, y}, {y.type()})[0];
+    return call_cpu_kernel(kLog ? "log_softmax_backward" : "softmax_backward", {grad, y},
+                           {y.type()})[0];
   }
   grad = widened(grad);
   y = widened(y);

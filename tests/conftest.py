@@ -1,0 +1,19 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    # A replica that waits this long has hung. With pytest's own timeout, it is each test's deadline.
+    os.environ["INSTEP_TIMEOUT"] = "120"
+    if "INSTEP_CACHE" not in os.environ:
+        os.environ["INSTEP_CACHE"] = folder = tempfile.mkdtemp(prefix="instep-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,78 @@
+"""What several test files share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+import instep
+
+ROOT = Path(__file__).parent.parent
+INSTEP = [sys.executable, "-m", "instep"]
+
+
+@contextlib.contextmanager
+def counting():
+    """Yields a dict that, on exit, holds how much each metric has grown."""
+    grown = {}
+    before = instep.metrics()
+    yield grown
+    for name, now in instep.metrics().items():
+        if name == "fallbacks":
+            counts = {op: count - before[name].get(op, 0) for op, count in now.items()}
+            grown[name] = {op: count for op, count in counts.items() if count}
+        else:
+            grown[name] = now - before[name]
+
+
+def write_script(folder, source, name="script.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(source).lstrip("\n"))
+    return str(path)
+
+
+class Job:
+    """A command whose descendants can all be found, by a mark in their environment."""
+
+    def __init__(self, *command, env=None, **options):
+        self._mark = uuid.uuid4().hex
+        self.process = subprocess.Popen(
+            [str(word) for word in command],
+            env={**os.environ, **(env or {}), "TEST_JOB": self._mark},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            **options,
+        )
+
+    def processes(self):
+        found = []
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if self._mark.encode() in (entry / "environ").read_bytes():
+                    found.append(int(entry.name))
+        return found
+
+    def finish(self, deadline=180):
+        """Waits for the command, and checks that it left no process behind."""
+        try:
+            self.stdout, self.stderr = self.process.communicate(timeout=deadline)
+            self.status = self.process.returncode
+            until = time.monotonic() + 10
+            while self.processes() and time.monotonic() < until:
+                time.sleep(0.05)
+            assert not self.processes(), "processes were left behind"
+        finally:
+            for pid in self.processes():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, 9)
+        return self
+
+    def succeed(self, deadline=180):
+        self.finish(deadline)
+        assert self.status == 0, self.stdout + self.stderr
+        return self
