@@ -1,0 +1,34 @@
+"""Times contenders in turn, so that a machine whose speed drifts treats them alike."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+Times = dict[str, list[float]]
+
+
+def favour_peers() -> None:
+    """Gives the replicas that are launched next the settings under which PyTorch does best."""
+    # Keeps freed pages mapped, as Instep does for its own buffers.
+    os.environ["MALLOC_MMAP_MAX_"] = "0"
+    os.environ["MALLOC_TRIM_THRESHOLD_"] = str(1 << 40)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int) -> Times:
+    """Seconds for each call. A contender must wait for its work before it returns."""
+    times: Times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            start = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - start)
+    return times
+
+
+def speedup(ours: list[float], theirs: list[float]) -> str:
+    """The median of the rounds' ratios, and their quartiles."""
+    ratios = [peer / own for own, peer in zip(ours, theirs, strict=True)]
+    low, middle, high = statistics.quantiles(ratios, n=4)
+    return f"{middle:.2f}x ({low:.2f} to {high:.2f})"

@@ -1,0 +1,129 @@
+"""Fine-tunes a pretrained language model on a text, data-parallel.
+
+instep run --replicas 2 examples/finetune.py --text my_notes.txt
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import transformers
+from corpus import read_text
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+import instep
+
+PADDING = -100  # The label that cross entropy ignores.
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Fine-tune a language model on a text.")
+    add = parser.add_argument
+    add("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
+    add("--text", type=Path, help="a text file (default: Python's own manual)")
+    add("--encoding", help="the file's encoding (default: UTF-8, or what its BOM says)")
+    add("--output", type=Path, default=Path("finetuned"), help="the folder to save the model in")
+    add("--steps", type=int, default=30)
+    add("--batch-size", type=int, default=4, help="sequences for each replica")
+    add("--length", type=int, default=128, help="tokens in a sequence")
+    add("--lr", type=float, default=1e-4, help="the peak learning rate")
+    options = parser.parse_args()
+    if min(options.steps, options.batch_size, options.length, options.lr) <= 0:
+        sys.exit("--steps, --batch-size, --length and --lr must be positive.")
+    if options.output.exists() and not options.output.is_dir():
+        sys.exit(f"--output must be a folder, and {options.output} is a file.")
+    return options
+
+
+def to_sequences(tokens: list[int], length: int) -> Tensor:
+    """Rows of `length` inputs and one more token, so that each input has the next as its label."""
+    padded = tokens + [PADDING] * (-(len(tokens) - 1) % length)
+    return torch.tensor(padded).unfold(0, length + 1, length)
+
+
+def summed_loss(model: nn.Module, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss summed over this replica's tokens, and their number."""
+    inputs, labels = rows[:, :-1], rows[:, 1:].flatten()
+    logits = model(inputs.clamp(min=0), attention_mask=inputs != PADDING, use_cache=False).logits
+    total = F.cross_entropy(logits.flatten(0, 1), labels, reduction="sum")
+    return total, (labels != PADDING).sum()
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, batches: Iterable[Tensor]) -> float:
+    model.eval()
+    sums = torch.zeros(2, device=instep.device())
+    for rows in batches:
+        sums += torch.stack(summed_loss(model, rows))
+        instep.sync()  # No optimizer ends the step here.
+    return instep.global_mean(sums[0], sums[1]).item()
+
+
+def train(model: nn.Module, batches: Iterable[Tensor], options: argparse.Namespace) -> None:
+    model.train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
+    schedule = transformers.get_cosine_schedule_with_warmup(
+        optimizer, options.steps // 10, options.steps
+    )
+    epochs = (rows for _ in range(options.steps) for rows in batches)
+    bar = tqdm(range(options.steps), unit="step", disable=instep.ordinal() != 0)
+    for _, rows in zip(bar, epochs, strict=False):
+        start = time.perf_counter()
+        loss = instep.global_mean(*summed_loss(model, rows))
+        loss.backward()  # Ends with the gradients averaged over the replicas.
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()  # Launches all of the above as one compiled program.
+        optimizer.zero_grad()
+        schedule.step()
+        if instep.ordinal() == 0:
+            value = loss.item()  # Waits for the step.
+            speed = rows[:, 1:].numel() * instep.world_size() / (time.perf_counter() - start)
+            bar.set_postfix_str(f"loss {value:.3f}, {speed:,.0f} tokens/s")
+
+
+def main() -> None:
+    options = parse_options()
+    text = read_text(options.text, options.encoding)
+    is_first, replicas = instep.ordinal() == 0, instep.world_size()
+    transformers.logging.disable_progress_bar()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot load the model {options.model}: {str(error).splitlines()[0]}")
+    if options.length > (longest := getattr(model.config, "max_position_embeddings", sys.maxsize)):
+        sys.exit(f"This model takes at most {longest} tokens. Lower --length.")
+
+    tokens = tokenizer(text, verbose=False).input_ids
+    step_rows = options.batch_size * replicas
+    if len(tokens) <= (needed := (step_rows + replicas - 1) * options.length + 1):
+        sys.exit(
+            f"The text has {len(tokens)} tokens, and a step and a test need over {needed}. "
+            "Give more text, or lower --length or --batch-size."
+        )
+    rows = to_sequences(tokens, options.length)
+    held = min(max(len(rows) // 20, replicas), len(rows) - step_rows, 4 * step_rows)
+
+    torch.manual_seed(0)
+    mesh = instep.Mesh(data=replicas)
+    instep.parallelize(model, mesh)
+    training = DataLoader(rows[:-held], options.batch_size, shuffle=True, drop_last=True)
+    held_out = instep.loader(DataLoader(rows[-held:], options.batch_size), mesh)
+
+    before = evaluate(model, held_out)
+    train(model, instep.loader(training, mesh), options)
+    after = evaluate(model, held_out)
+    if is_first:
+        model.save_pretrained(options.output)
+        tokenizer.save_pretrained(options.output)
+        print(f"Held-out loss: {before:.4f} before, {after:.4f} after. Saved to {options.output}.")
+
+
+if __name__ == "__main__":
+    main()
