@@ -18,7 +18,7 @@ demo: build
 test: test-cpp test-python
 
 test-python: build .venv/test
-	pytest -n 2 $(ARGS)
+	pytest -n 2 --dist loadgroup $(ARGS)
 
 test-cpp: build build/googletest
 	cmake -B build -DINSTEP_BUILD_TESTS=ON -DCMAKE_PREFIX_PATH=$(CURDIR)/build/googletest/usr

@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from timing import Times, favour_peers, interleave, speedup
 
 import instep
+from timing import Times, favour_peers, interleave, speedup
 
 # The size of the whole array, and the calls in a round.
 SIZES = {"1 KiB": (1 << 10, 100), "1 MiB": (1 << 20, 20), "32 MiB": (32 << 20, 3)}

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from gpt import GPT, SIZES, random_rows
-from timing import Times, favour_peers, interleave, speedup
 from torch import Tensor, nn
 
 import instep
+from gpt import GPT, SIZES, random_rows
+from timing import Times, favour_peers, interleave, speedup
 
 STEPS_IN_A_ROUND = {"tiny": 20, "small": 3, "wide": 2}
 

@@ -5,6 +5,8 @@ import tempfile
 import pytest
 import torch
 
+from instep._native import core
+
 
 def pytest_configure(config):
     # A replica that waits this long has hung. With pytest's own timeout, it is each test's deadline.
@@ -17,3 +19,11 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def all_on_device():
+    """Small integer ops would otherwise run on the host, and their lowerings go untested."""
+    previous = core.set_host_bytes(-1)
+    yield
+    core.set_host_bytes(previous)

@@ -8,8 +8,10 @@ import textwrap
 import time
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import instep
+from instep import _processes
 
 ROOT = Path(__file__).parent.parent
 INSTEP = [sys.executable, "-m", "instep"]
@@ -27,6 +29,22 @@ def counting():
             grown[name] = {op: count for op, count in counts.items() if count}
         else:
             grown[name] = now - before[name]
+
+
+WAYS = ("threads", "shared memory", "gloo")
+
+
+def launch_by(way, fn, *args, replicas):
+    """Launches in one of the ways that collectives travel. For Gloo, each half plays a host."""
+    environment = _processes._environment
+
+    def on_two_hosts(ordinal, count, *rest):
+        return environment(ordinal, count, *rest) | {"GROUP_RANK": str(2 * ordinal // count)}
+
+    with mock.patch.object(
+        _processes, "_environment", on_two_hosts if way == "gloo" else environment
+    ):
+        return instep.launch(fn, args, replicas, threads=way == "threads")
 
 
 def write_script(folder, source, name="script.py"):

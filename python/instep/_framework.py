@@ -1,10 +1,10 @@
-"""Tells the parts of PyTorch that are written in Python about the device."""
+"""Tells the parts of PyTorch that are written in Python, and libraries on it, about the device."""
 
 import warnings
 
 import torch
 
-from instep import _device_module, _job
+from instep import _device_module, _hub_kernels, _job
 from instep._native import core
 
 
@@ -12,6 +12,7 @@ def install() -> None:
     torch._register_device_module("xla", _device_module)
     torch.serialization.register_package(31, _tag_storage, _restore_storage)
     _follow_manual_seed()
+    _hub_kernels.install()
 
 
 def _tag_storage(storage: torch.types.Storage | torch.UntypedStorage) -> str | None:

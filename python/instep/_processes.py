@@ -156,7 +156,9 @@ def _serve_store() -> Iterator[int]:
 
 
 def _anonymous_file() -> IO[bytes]:
-    return open(os.memfd_create("instep"), "w+b")
+    descriptor = os.memfd_create("instep")
+    os.fchmod(descriptor, 0o600)
+    return open(descriptor, "w+b")
 
 
 @contextlib.contextmanager

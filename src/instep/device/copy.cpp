@@ -55,25 +55,30 @@ at::Tensor& copy_kernel(at::Tensor& self, const at::Tensor& source, bool /*non_b
   return self;
 }
 
-// PyTorch's own would make the result contiguous, believing that XLA has no strides.
-at::Tensor to_copy(const at::Tensor& self, std::optional<at::ScalarType> dtype,
-                   std::optional<at::Layout> layout, std::optional<at::Device> device,
-                   std::optional<bool> /*pin_memory*/, bool /*non_blocking*/,
-                   std::optional<at::MemoryFormat> format) {
+// PyTorch's own forms of these two drop the strides, believing that XLA has none.
+at::Tensor empty_with_strides_of(const at::Tensor& self, std::optional<at::ScalarType> dtype,
+                                 std::optional<at::Layout> layout, std::optional<at::Device> device,
+                                 std::optional<bool> /*pin_memory*/,
+                                 std::optional<at::MemoryFormat> format) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       self.layout() == at::kStrided && layout.value_or(at::kStrided) == at::kStrided,
       "The xla device holds dense tensors only. Call to_dense() first.");
   const auto options =
       at::dtype(dtype.value_or(self.scalar_type())).device(device.value_or(self.device()));
-  at::Tensor result;
   if (format.value_or(at::MemoryFormat::Preserve) != at::MemoryFormat::Preserve) {
-    result = at::empty(self.sizes(), options, format);
-  } else if (self.is_non_overlapping_and_dense()) {
-    result = at::empty_strided(self.sizes(), self.strides(), options);
-  } else {
-    result = at::empty_strided(self.sizes(), at::infer_dense_strides(self.sizes(), self.strides()),
-                               options);
+    return at::empty(self.sizes(), options, format);
   }
+  if (self.is_non_overlapping_and_dense())
+    return at::empty_strided(self.sizes(), self.strides(), options);
+  return at::empty_strided(self.sizes(), at::infer_dense_strides(self.sizes(), self.strides()),
+                           options);
+}
+
+at::Tensor to_copy(const at::Tensor& self, std::optional<at::ScalarType> dtype,
+                   std::optional<at::Layout> layout, std::optional<at::Device> device,
+                   std::optional<bool> pin_memory, bool /*non_blocking*/,
+                   std::optional<at::MemoryFormat> format) {
+  at::Tensor result = empty_with_strides_of(self, dtype, layout, device, pin_memory, format);
   copy(result, self);
   return result;
 }
@@ -117,6 +122,7 @@ void resize_output(const at::Tensor& out, const at::Tensor& result) {
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
   library.impl("copy_", copy_kernel);
+  library.impl("empty_like", empty_with_strides_of);
   library.impl("_to_copy", to_copy);
   library.impl("_local_scalar_dense", read_scalar);
 }

@@ -8,6 +8,7 @@
 
 #include "instep/device/copy.h"
 #include "instep/device/generator.h"
+#include "instep/device/ivalues.h"
 #include "instep/device/storage.h"
 #include "instep/device/transfer.h"
 #include "instep/lower/arguments.h"
@@ -17,23 +18,6 @@ namespace {
 
 using c10::IValue;
 using torch::jit::Stack;
-
-template <class Function>
-void for_each_tensor(std::span<const IValue> values, const Function& function) {
-  for (const IValue& value : values) {
-    if (value.isTensor() && value.toTensor().defined()) function(value.toTensor());
-    if (value.isList()) for_each_tensor(value.toListRef(), function);
-  }
-}
-
-template <class Function>
-IValue map_tensors(const IValue& value, const Function& function) {
-  if (value.isTensor() && value.toTensor().defined()) return function(value.toTensor());
-  if (!value.isList()) return value;
-  c10::impl::GenericList list(value.toList().elementType());
-  for (const IValue& element : value.toListRef()) list.push_back(map_tensors(element, function));
-  return list;
-}
 
 Device& device_of(std::span<const IValue> arguments) {
   c10::DeviceIndex index = -1;
@@ -162,6 +146,13 @@ void fall_back(const c10::OperatorHandle& op, Stack* stack) {
         name, " at ", *host().user_line(),
         " ran on the CPU, because the xla device cannot compile it for these arguments. That "
         "ends the step and copies its tensors; instep.metrics()[\"fallbacks\"] counts how often.");
+  }
+}
+
+// The composite kernels of these would call a stub that raises.
+TORCH_LIBRARY_IMPL(aten, XLA, library) {
+  for (const char* name : {"convolution", "_convolution", "convolution_backward"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&fall_back>());
   }
 }
 

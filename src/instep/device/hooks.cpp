@@ -26,7 +26,8 @@ class Hooks final : public at::XLAHooksInterface {
 
 using at::RegistererXLAHooksRegistry;
 using at::XLAHooksRegistry;
-C10_REGISTER_CLASS(XLAHooksRegistry, XLAHooks, Hooks)
+// PyTorch asks for the hooks by this name alone.
+C10_REGISTER_TYPED_CLASS(XLAHooksRegistry, "torch_xla::detail::XLAHooks", Hooks)
 
 }  // namespace
 }  // namespace instep::device

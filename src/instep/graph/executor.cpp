@@ -7,6 +7,7 @@
 #include <c10/util/Exception.h>
 
 #include "instep/graph/dump.h"
+#include "instep/pjrt/plugin_heap.h"
 
 namespace instep::graph {
 namespace {
@@ -217,7 +218,9 @@ void Executor::execute(Engine::Compiled& compiled, const Step& step) {
                                           step.numbers[i].data());
     arguments.push_back(numbers[i].get());
   }
+  const pjrt::TemporariesWatch temporaries(executable->temporary_bytes());
   std::vector<pjrt::Buffer> results = executable->run(device_, arguments);
+  temporaries.wait();
   for (size_t i = 0; i < step.outputs.size(); ++i) step.outputs[i]->buffer = std::move(results[i]);
   if (!step.program.has_checks) return;
   try {

@@ -63,7 +63,10 @@ Executable::Executable(const Plugin& plugin, PJRT_LoadedExecutable* loaded)
                    INSTEP_PJRT(plugin, LoadedExecutable_GetExecutable, .loaded_executable = loaded)
                        .executable)),
       output_count_(
-          INSTEP_PJRT(plugin, Executable_NumOutputs, .executable = program_.get()).num_outputs) {}
+          INSTEP_PJRT(plugin, Executable_NumOutputs, .executable = program_.get()).num_outputs),
+      temporary_bytes_(
+          INSTEP_PJRT(plugin, Executable_GetCompiledMemoryStats, .executable = program_.get())
+              .temp_size_in_bytes) {}
 
 std::vector<Buffer> Executable::run(PJRT_Device* device,
                                     std::span<PJRT_Buffer* const> arguments) const {

@@ -38,6 +38,8 @@ class Executable {
   // Runs on one device and waits. The arguments that the program donates are consumed.
   std::vector<Buffer> run(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments) const;
   std::string serialize() const;
+  // The scratch memory that a run takes.
+  size_t temporary_bytes() const { return temporary_bytes_; }
 
  private:
   const Plugin& plugin() const { return *loaded_.get_deleter().plugin; }
@@ -45,6 +47,7 @@ class Executable {
   Handle<PJRT_LoadedExecutable> loaded_;
   Handle<PJRT_Executable> program_;
   size_t output_count_;
+  size_t temporary_bytes_;
 };
 
 using ClientOptions = std::map<std::string, std::variant<int64_t, std::string>>;

@@ -34,8 +34,25 @@ bool PagePool::release(void* address) {
   spare_.push_front({.address = address, .bytes = found->second});
   usage_.in_use -= found->second;
   usage_.spare += found->second;
+  ++release_count(found->second);
+  released_.notify_all();
   in_use_.erase(found);
   return true;
+}
+
+uint64_t& PagePool::release_count(size_t bytes) {
+  return releases_[(bytes + kPageSize - 1) / kPageSize % releases_.size()];
+}
+
+uint64_t PagePool::releases(size_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  return release_count(bytes);
+}
+
+void PagePool::await_release(size_t bytes, uint64_t seen) {
+  std::unique_lock lock(mutex_);
+  released_.wait_for(lock, std::chrono::milliseconds(50),
+                     [&] { return release_count(bytes) > seen; });
 }
 
 PagePool::Usage PagePool::usage() {

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <array>
+#include <condition_variable>
 #include <cstddef>
+#include <cstdint>
 #include <list>
 #include <mutex>
 #include <unordered_map>
@@ -25,6 +28,11 @@ class PagePool {
   // False for a block that is not ours.
   bool release(void* address);
 
+  // How many blocks of this size have been freed so far.
+  uint64_t releases(size_t bytes);
+  // Waits briefly for that count to pass `seen`.
+  void await_release(size_t bytes, uint64_t seen);
+
   Usage usage();
   void reset_peak();
   void drop_spare_blocks();
@@ -35,6 +43,7 @@ class PagePool {
     size_t bytes;
   };
 
+  uint64_t& release_count(size_t bytes);
   void* map(size_t bytes);
   void shrink_spare_to(size_t bytes);
 
@@ -42,6 +51,9 @@ class PagePool {
   std::unordered_map<void*, size_t> in_use_;
   std::list<Block> spare_;  // The latest to be freed comes first.
   Usage usage_;
+  // By a hash of the size. A collision only ends a wait early.
+  std::array<uint64_t, 251> releases_{};
+  std::condition_variable released_;
 };
 
 }  // namespace instep::pjrt

@@ -83,6 +83,12 @@ void redirect_heap(const Plugin& plugin) {
   redirect(*library, "aligned_alloc", reinterpret_cast<void*>(pooled_aligned_alloc));
 }
 
+void TemporariesWatch::wait() const {
+  const bool is_redirected = plugin_heap().usage().peak > 0;
+  if (is_redirected && bytes_ >= 2 * PagePool::kSmallestBlock)
+    plugin_heap().await_release(bytes_, seen_);
+}
+
 PagePool& plugin_heap() {
   static auto* pool = new PagePool;  // The plugin's threads outlive static destructors.
   return *pool;

@@ -13,4 +13,16 @@ void redirect_heap(const Plugin& plugin);
 
 PagePool& plugin_heap();
 
+// The plugin reports that a run is done just before it frees the temporaries, so a run that starts
+// at once would hold a second set. Make this before a run, and call `wait` after it.
+class TemporariesWatch {
+ public:
+  explicit TemporariesWatch(size_t bytes) : bytes_(bytes), seen_(plugin_heap().releases(bytes)) {}
+  void wait() const;
+
+ private:
+  size_t bytes_;
+  uint64_t seen_;
+};
+
 }  // namespace instep::pjrt

@@ -100,6 +100,10 @@ INSTEP_LOWER("all.dim", [](Value x, int64_t dim, bool keep) {
 });
 INSTEP_LOWER("any", [](Value x) { return logical<reduce_max>(x, {}, false); });
 INSTEP_LOWER("all", [](Value x) { return logical<reduce_min>(x, {}, false); });
+INSTEP_LOWER("norm.ScalarOpt_dim",
+             [](Value x, const std::optional<c10::Scalar>& order, const Dims& dims, bool keep) {
+               return vector_norm(x, order.value_or(2).toDouble(), dims, keep, {});
+             });
 INSTEP_LOWER("linalg_vector_norm", [](Value x, const c10::Scalar& order, const OptionalDims& dims,
                                       bool keep, OptionalDType dtype) {
   return vector_norm(x, order.toDouble(), dims, keep, dtype);
