@@ -60,7 +60,8 @@ def suffer(fault):
         if fault in DISAGREEMENTS and ordinal == 2
         else lambda: instep.all_reduce(ones())
     )
-    return error_of(lambda: call().cpu())
+    # A late replica may still complete the call that its peers gave up on, but not the next.
+    return error_of(lambda: [call().cpu() for _ in range(2)])
 
 
 FAULTS = [*DISAGREEMENTS, "cycle", "left", "absent"]

@@ -1,6 +1,6 @@
 // Where a compiled program meets its peers. collective/lowering.cpp emits these calls.
 
-#include "instep/collective/replica.h"
+#include "instep/collective/quorum.h"
 #include "instep/cpu/handler.h"
 #include "instep/transport/algorithms.h"
 
@@ -20,8 +20,10 @@ void collective(const Invocation& call) {
   c10::SmallVector<transport::Buffer, 4> outputs;
   for (size_t i = 2; i < call.operand_count(); ++i) inputs.push_back(buffer_of(call.operand(i)));
   for (size_t i = 1; i < call.result_count(); ++i) outputs.push_back(buffer_of(call.result(i)));
-  transport::run(collective::Replica::at(static_cast<c10::DeviceIndex>(site[0])).peers(),
-                 {.kind = static_cast<transport::Kind>(call.attribute<int64_t>("kind")),
+  const auto& replica = collective::Replica::at(static_cast<c10::DeviceIndex>(site[0]));
+  const auto kind = static_cast<transport::Kind>(call.attribute<int64_t>("kind"));
+  transport::run(replica.peers(),
+                 {.kind = kind,
                   .op = static_cast<transport::Reduce>(call.attribute<int64_t>("op")),
                   .members = call.array("members"),
                   .route = call.array("route"),
@@ -29,6 +31,8 @@ void collective(const Invocation& call) {
                   .line = reinterpret_cast<Line>(site[1]),  // NOLINT(performance-no-int-to-ptr)
                   .inputs = inputs,
                   .outputs = outputs});
+  // In a program, a barrier is the way into a native collective.
+  if (kind == transport::Kind::kBarrier) collective::await_quorum(replica, call.array("members"));
 }
 
 // Does nothing, but its token is ready only once its operands are.

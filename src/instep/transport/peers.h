@@ -34,6 +34,7 @@ class Peers {
   int ordinal() const { return ordinal_; }
   int size() const { return static_cast<int>(channels_.size()); }
   Channel& channel(int64_t ordinal) const { return *channels_[ordinal]; }
+  Status status_of(int ordinal) const;
 
   // Returns once `holding_up` names nobody.
   void wait(const Call& call, c10::function_ref<Ordinals()> holding_up);
@@ -49,7 +50,6 @@ class Peers {
  private:
   void wait_slowly(const Call& call, c10::function_ref<Ordinals()> holding_up);
   void check_peer(const Call& call, int peer, c10::function_ref<Ordinals()> holding_up);
-  Status status_of(int ordinal) const;
   // The waits that lead from this replica back to one of them, or nothing.
   std::vector<std::pair<int, uint64_t>> find_cycle() const;
   std::string whereabouts(int ordinal) const;
