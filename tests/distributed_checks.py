@@ -21,7 +21,7 @@ def check_collectives(device, group=None):
     ranks, options = range(size), {"group": group}
 
     def of(rank, length=None):
-        return (torch.arange(2.0 * size if length is None else length) + 10 * rank).to(device)
+        return (torch.arange(2 * size if length is None else length) + 10.0 * rank).to(device)
 
     def blank(length=2 * size):
         return torch.full((length,), -1.0, device=device)

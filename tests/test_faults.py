@@ -12,7 +12,7 @@ import torch
 
 import instep
 from instep import _job
-from support import WAYS, Job, launch_by, write_script
+from support import INSTEP, WAYS, Job, launch_by, write_script
 
 ONES = "torch.ones(4, device=instep.device())"
 
@@ -147,6 +147,23 @@ def test_a_peer_that_is_gone_is_named_within_five_seconds(tmp_path, hosts, endin
     assert survivor.status == 1
     assert f"{message} replica 0 waited for it in all_reduce(float32[4]" in survivor.stderr
     assert float(survivor.stdout) < 5
+
+
+def test_a_paused_peer_is_not_taken_for_a_deadlock(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import os, signal, time, torch, instep
+        pids = instep.all_gather(torch.tensor(os.getpid())).tolist()
+        if instep.ordinal() == 1:
+            time.sleep(1)  # By now the first replica waits, and has said so.
+            os.kill(pids[0], signal.SIGSTOP)
+            signal.signal(signal.SIGALRM, lambda *_: os.kill(pids[0], signal.SIGCONT))
+            signal.alarm(3)
+        assert instep.all_reduce(torch.ones(500_000)).min() == 2
+        """,
+    )
+    Job(*INSTEP, "run", "--replicas", 2, script).succeed()
 
 
 def test_different_versions_refuse_each_other(tmp_path):

@@ -36,6 +36,11 @@ print(instep.launch(work, (False,), replicas=2) == [(i, torch.tensor(60.0), core
     assert Job(sys.executable, "-c", cell).succeed().stdout == "1 KeyError: 'mine'\nTrue\n"
 
 
+def test_a_replica_that_exits_without_its_result_is_a_failure():
+    with pytest.raises(instep.ReplicaError, match="exited before its function returned"):
+        instep.launch(os._exit, (0,))
+
+
 def test_threads_launch_again_after_a_failure():
     def work(fail):
         x = torch.ones(2, device=instep.device(), requires_grad=True)
@@ -58,10 +63,11 @@ def test_run_shows_the_failing_replica_and_stops_the_rest(tmp_path):
     script = write_script(
         tmp_path,
         """
-        import subprocess, sys, time, instep
+        import subprocess, sys, threading, time, instep
         assert sys.argv[1:] == ["--replicas", "a b"]
         if instep.ordinal() == 0:
             subprocess.Popen(["sleep", "600"])
+        threading.Thread(target=time.sleep, args=(600,)).start()
         instep.barrier()
         time.sleep(600) if instep.ordinal() == 0 else 1 / 0
         """,
@@ -69,7 +75,7 @@ def test_run_shows_the_failing_replica_and_stops_the_rest(tmp_path):
     job = Job(*INSTEP, "run", "--replicas", 2, script, "--replicas", "a b").finish()
     assert job.status == 1
     assert job.stderr.startswith(
-        f'instep: Replica 1 raised:\nTraceback (most recent call last):\n  File "{script}", line 6'
+        f'instep: Replica 1 raised:\nTraceback (most recent call last):\n  File "{script}", line 7'
     )
     assert job.stderr.endswith("ZeroDivisionError: division by zero\n")
 

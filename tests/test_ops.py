@@ -225,6 +225,11 @@ def test_in_place_and_out_forms():
         lambda x: F.embedding(x, x),
         lambda x: x.copy_(x.clone().T),
         lambda x: x.T.view(-1),
+        lambda x: x.byte().clamp(max=300),
+        lambda x: x.char().fill_(300),
+        lambda x: x.half().masked_fill(x > 0, -1e9),
+        lambda x: x.bernoulli_(2.0),
+        lambda x: x.normal_(0, -1),
     ],
 )
 def test_mistakes_raise_eagers_error_at_once(mistake):

@@ -12,6 +12,7 @@ def install() -> None:
     torch._register_device_module("xla", _device_module)
     torch.serialization.register_package(31, _tag_storage, _restore_storage)
     _follow_manual_seed()
+    _guard_byteswap()
     _hub_kernels.install()
 
 
@@ -24,6 +25,18 @@ def _restore_storage(storage: torch.UntypedStorage, location: str) -> torch.Unty
         return None
     as_bytes = torch.empty(0, dtype=torch.uint8).set_(storage)
     return as_bytes.to(f"xla:{core.current_index()}").untyped_storage()
+
+
+def _guard_byteswap() -> None:
+    """It would write through the storage's address, which on the device leads nowhere."""
+    byteswap = torch.UntypedStorage.byteswap
+
+    def checked(storage: torch.UntypedStorage, dtype: torch.dtype) -> None:
+        if storage.device.type == "xla":
+            raise RuntimeError("An xla storage cannot be byteswapped. Do it on the CPU.")
+        byteswap(storage, dtype)
+
+    torch.UntypedStorage.byteswap = checked  # type: ignore[method-assign,assignment]
 
 
 def _follow_manual_seed() -> None:

@@ -41,7 +41,7 @@ def run(work: bytes, count: int, role: str = "function") -> list[Report | None]:
                 replicas.append(
                     _Replica(orders, stack.enter_context(_anonymous_file()), environment, cores)
                 )
-            while not _is_over([replica.process.poll() for replica in replicas]):
+            while not _is_over(replicas):
                 time.sleep(_POLL_SECONDS)
             return [replica.report() for replica in replicas]
         except KeyboardInterrupt:
@@ -56,6 +56,8 @@ class _Replica:
         self, orders: IO[bytes], mailbox: IO[bytes], environment: dict[str, str], cores: set[int]
     ) -> None:
         self._mailbox = mailbox
+        self._owes_result = environment[ROLE] == "function"
+        self.delivered: Report | None = None
         files = orders.fileno(), mailbox.fileno()
         warnings = [f"-W{option}" for option in sys.warnoptions]
         self.process = subprocess.Popen(
@@ -75,11 +77,16 @@ class _Replica:
     def report(self) -> Report | None:
         status = self.process.poll()
         descriptor = self._mailbox.fileno()
-        with contextlib.suppress(EOFError, pickle.UnpicklingError):
-            with open(f"/proc/self/fd/{descriptor}", "rb") as file:
-                report: Report = pickle.load(file)
-            if report.failure or not status:
-                return report
+        if self.delivered is None and os.fstat(descriptor).st_size:
+            with (
+                contextlib.suppress(EOFError, pickle.UnpicklingError),  # It is still being written.
+                open(f"/proc/self/fd/{descriptor}", "rb") as file,
+            ):
+                self.delivered = pickle.load(file)
+        if self.delivered and (self.delivered.failure or not status):
+            return self.delivered
+        if status == 0 and self._owes_result:
+            return Report(failure="exited before its function returned.", status=1)
         if not status:
             return None
         if status > 0:
@@ -106,20 +113,29 @@ if os.getppid() == int(sys.argv[1]):
 """
 
 
-def _is_over(statuses: Sequence[int | None]) -> bool:
-    return any(statuses) or None not in statuses
+def _is_over(replicas: Sequence[_Replica]) -> bool:
+    # A replica that has failed may never exit, if a thread of the user's keeps it alive.
+    return _has_failure(replicas) or all(each.process.poll() is not None for each in replicas)
+
+
+def _has_failure(replicas: Sequence[_Replica]) -> bool:
+    return any((report := replica.report()) and report.failure for replica in replicas)
 
 
 def _stop(replicas: Sequence[_Replica], number: int) -> None:
-    unfinished = [replica for replica in replicas if replica.process.poll() != 0]
+    """After a clean end it does nothing, so what a script started on purpose lives on."""
+    if all(replica.process.poll() == 0 for replica in replicas):
+        return
     try:
-        for replica in unfinished:
-            replica.signal(number)
+        for replica in replicas:
+            # One that has reported is already on its way out, and may have output to flush.
+            if replica.delivered is None:
+                replica.signal(number)
         deadline = time.monotonic() + _GRACE_SECONDS
-        while time.monotonic() < deadline and None in [each.process.poll() for each in unfinished]:
+        while time.monotonic() < deadline and None in [each.process.poll() for each in replicas]:
             time.sleep(_POLL_SECONDS)
     finally:
-        for replica in unfinished:
+        for replica in replicas:
             replica.signal(signal.SIGKILL)
             replica.process.wait()
 

@@ -48,6 +48,7 @@ void bind_data_parallelism(py::module_& module) {
       .def("__call__",
            [](GradientReducer& self, py::handle /*parameter*/) { self.note_gradient(); })
       .def("reduce", unlocked([](GradientReducer& self) { self.reduce(); }))
+      .def("has_local_gradients", &GradientReducer::has_local_gradients)
       .def("pause", &GradientReducer::pause);
   module.def("global_mean", unlocked(parallel::global_mean));
   module.def(

@@ -204,6 +204,7 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPtr gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
+    agree(text("gather to rank ", options.rootRank), inputs.at(0));
     Messages messages("gather");
     messages.send(inputs.at(0), group_.at(options.rootRank), kCollectiveTag);
     const Tensors received = rank_ == options.rootRank ? outputs.at(0) : Tensors();
@@ -213,6 +214,7 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPtr scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& options) override {
+    agree(text("scatter from rank ", options.rootRank), outputs.at(0));
     Messages messages("scatter");
     if (rank_ == options.rootRank) send_to_each(messages, inputs.at(0));
     messages.receive(outputs.at(0), group_.at(options.rootRank), kCollectiveTag);
@@ -221,12 +223,14 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPtr send(Tensors& tensors, int target, int tag) override {
-    for (const at::Tensor& x : tensors) deferred_messages(x).send(x, group_.at(target), tag);
+    for (const at::Tensor& x : tensors)
+      replica_.deferred(x.device()).send(x, group_.at(target), tag);
     return done(tensors);
   }
 
   WorkPtr recv(Tensors& tensors, int source, int tag) override {
-    for (const at::Tensor& x : tensors) deferred_messages(x).receive(x, group_.at(source), tag);
+    for (const at::Tensor& x : tensors)
+      replica_.deferred(x.device()).receive(x, group_.at(source), tag);
     return done(tensors);
   }
 
@@ -266,8 +270,15 @@ class Backend final : public c10d::Backend {
       messages.receive(tensors[rank], group_[rank], kCollectiveTag);
   }
 
+  // Messages are compared pair by pair, which would miss a difference in the call, root or group.
+  void agree(std::string call, const at::Tensor& like) const {
+    run({.name = std::move(call), .kind = Kind::kAllGather, .group = group_},
+        {like.detach().new_empty({0})});
+  }
+
   // An all-to-all whose parts may differ in size.
   void swap(std::string name, const Tensors& sent, const Tensors& received) const {
+    agree(name, sent.at(0));
     Messages messages(std::move(name));
     send_to_each(messages, sent);
     receive_from_each(messages, received);

@@ -44,6 +44,11 @@ Reduce parse_reduce(std::string_view name) {
 
 std::string_view name_of(Reduce op) { return kReduceNames.at(static_cast<size_t>(op)); }
 
+bool Collective::is_broadcast() const {
+  return kind == Kind::kFetch && route[0] >= 0 &&
+         std::ranges::count(route, route[0]) == std::ssize(route);
+}
+
 hlo::Type Collective::sent_type(hlo::Type input) const {
   if (!splits()) return input;
   input.shape[split_dim] /= std::ssize(group);

@@ -35,6 +35,8 @@ struct Collective {
   bool splits() const { return kind == Kind::kReduceScatter || kind == Kind::kAllToAll; }
   bool joins() const { return kind == Kind::kAllGather || kind == Kind::kAllToAll; }
   bool reduces() const { return kind == Kind::kAllReduce || kind == Kind::kReduceScatter; }
+  // Whether it is a fetch in which all ranks have one source.
+  bool is_broadcast() const;
 
   // What the transport moves for an input of this type, and gives back: the parts come first.
   hlo::Type sent_type(hlo::Type input) const;

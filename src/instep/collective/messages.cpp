@@ -6,17 +6,6 @@
 #include "instep/lower/dtype.h"
 
 namespace instep::collective {
-namespace {
-
-// As a Replica::deferred, from which the messages can be had again.
-struct Deferred {
-  void operator()() { messages.run(resolve({}, *replica, messages.name())); }
-
-  Messages messages{"send and recv"};
-  Replica* replica;
-};
-
-}  // namespace
 
 Messages::Messages(std::string name)
     : collective_{.name = std::move(name), .kind = Kind::kExchange, .line = host().user_line()} {}
@@ -46,14 +35,6 @@ void Messages::run(const Group& group) {
   collective_.route.insert(collective_.route.end(), sources_.begin(), sources_.end());
   const Tensors results = collective::run(collective_, sent_, device_);
   for (size_t i = 0; i < destinations_.size(); ++i) overwrite(destinations_[i], results.at(i));
-}
-
-Messages& deferred_messages(const at::Tensor& tensor) {
-  Replica& replica = Replica::of(tensor);
-  const auto* pending = replica.deferred.target<Deferred>();
-  if (pending && pending->messages.device() != tensor.device()) replica.run_deferred();
-  if (!replica.deferred) replica.deferred = Deferred{.replica = &replica};
-  return replica.deferred.target<Deferred>()->messages;
 }
 
 void overwrite(const at::Tensor& destination, const at::Tensor& result) {

@@ -28,10 +28,6 @@ class Messages {
   std::vector<int64_t> sources_;
 };
 
-// The messages that will run at the replica's next wait or collective. `tensor` is about to join
-// them.
-Messages& deferred_messages(const at::Tensor& tensor);
-
 // Writes a collective's result as c10d does: in place, unseen by autograd.
 void overwrite(const at::Tensor& destination, const at::Tensor& result);
 

@@ -79,7 +79,7 @@ Value kept_if(bool keep, Value x) {
 Value fetch_natively(const Collective& collective, Value x, const DeviceGroups& groups,
                      int64_t rank) {
   const std::vector<int64_t>& sources = collective.route;
-  if (sources[0] >= 0 && std::ranges::count(sources, sources[0]) == std::ssize(sources)) {
+  if (collective.is_broadcast()) {
     // A broadcast, as a sum of bit patterns, which keeps -0.0 and NaN.
     const int64_t width = byte_size(x.dtype());
     const Value bits = bitcast(x, width == 1   ? DType::kU8

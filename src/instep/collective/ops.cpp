@@ -77,7 +77,7 @@ class Derivative {
 
   Tensors of_fetch(const Tensors& grads) const {
     const std::vector<int64_t>& sources = forward_.route;
-    if (sources[0] >= 0 && std::ranges::count(sources, sources[0]) == size()) {
+    if (forward_.is_broadcast()) {
       // Every rank keeps the sum in its graph, so that all take part in a second derivative.
       return each(transposed({.kind = Kind::kAllReduce}, grads),
                   [&](const at::Tensor& sum, size_t) {

@@ -4,6 +4,8 @@
 #include <array>
 #include <set>
 
+#include "instep/collective/messages.h"
+
 namespace instep::collective {
 namespace {
 
@@ -35,6 +37,7 @@ Replica& Replica::of(const at::Tensor& tensor) {
 void Replica::join(std::shared_ptr<transport::Peers> peers, bool shares_client) {
   peers_ = std::move(peers);
   shares_client_ = shares_client;
+  serials_ = 0;
   // Peers would wait for ever for the collectives of a step that did not run. If a collective was
   // what failed, the transport's own error is the one to report.
   device().executor().on_effect_failure([peers = peers_](std::exception_ptr failure) {
@@ -56,13 +59,19 @@ void Replica::finish() {
 }
 
 void Replica::abandon(const std::string& reason) {
-  deferred = nullptr;
+  deferred_ = nullptr;
   if (peers_) peers_->fail(reason);
   device().executor().discard_effects();
 }
 
+Messages& Replica::deferred(c10::Device device) {
+  if (deferred_ && deferred_->device() != device) run_deferred();
+  if (!deferred_) deferred_ = std::make_shared<Messages>("send and recv");
+  return *deferred_;
+}
+
 void Replica::run_deferred() {
-  if (deferred) std::exchange(deferred, nullptr)();
+  if (deferred_) std::exchange(deferred_, nullptr)->run(hlo::dim_range(0, size()));
 }
 
 Group resolve(const Group& group, const Replica& replica, std::string_view call) {

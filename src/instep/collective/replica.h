@@ -10,6 +10,8 @@
 
 namespace instep::collective {
 
+class Messages;
+
 // A device's place in a job. It hangs off the device, not the thread, because autograd runs
 // backward on threads of its own.
 class Replica {
@@ -35,14 +37,21 @@ class Replica {
   transport::Peers& peers() const { return *peers_; }
   bool shares_client() const { return shares_client_; }
 
-  // Sends and receives that were started but not yet recorded. It runs before any other collective.
-  std::function<void()> deferred;
+  // 1, 2, 3 and so on within a job, so replicas that make things in one order number them alike.
+  int next_serial() { return ++serials_; }
+
+  // The sends and receives that were started but not yet run. One on `device` is about to join
+  // them.
+  Messages& deferred(c10::Device device);
+  // It is called before any other collective.
   void run_deferred();
 
  private:
   c10::DeviceIndex index_ = 0;
   std::shared_ptr<transport::Peers> peers_;
   bool shares_client_ = false;
+  int serials_ = 0;
+  std::shared_ptr<Messages> deferred_;
 };
 
 // Some replicas, by their ordinals in the order of their ranks. Empty stands for all.

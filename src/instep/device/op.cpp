@@ -66,7 +66,14 @@ void check_overlaps(const Plan& plan, const Arguments& arguments) {
   }
 }
 
-graph::Number number_from(Plan::NumberSource source, const Arguments& arguments,
+bool numbers_fit(const Plan& plan, const Arguments& arguments) {
+  return std::ranges::all_of(plan.numbers, [&](const Plan::NumberSource& source) {
+    return source.kind != Plan::NumberSource::Kind::kArgument ||
+           source.range.admits(arguments.numbers[source.index].toDouble());
+  });
+}
+
+graph::Number number_from(const Plan::NumberSource& source, const Arguments& arguments,
                           const Draw& drawn) {
   switch (source.kind) {
     case Plan::NumberSource::Kind::kOffset:
@@ -95,7 +102,8 @@ Outputs append(const Plan& plan, const Arguments& arguments, std::span<Storage* 
     }
     const Draw drawn = plan.is_random ? draw(arguments.generator, device.id().index()) : Draw{};
     c10::SmallVector<graph::Number, 4> numbers;
-    for (const auto source : plan.numbers) numbers.push_back(number_from(source, arguments, drawn));
+    for (const auto& source : plan.numbers)
+      numbers.push_back(number_from(source, arguments, drawn));
     results = trace.append(plan.fragment, arrays, numbers, line);
     device.executor().metrics().recorded_ops.fetch_add(1, std::memory_order_relaxed);
   }
@@ -142,7 +150,7 @@ Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stac
   {
     auto recording = device.executor().record();
     const PlanPtr plan = plan_for(arguments, storages, device, recording.step_count());
-    if (!plan) return Result::kRefused;
+    if (!plan || !numbers_fit(*plan, arguments)) return Result::kRefused;
     if (plan->fragment && plan->exact_bytes && *plan->exact_bytes <= settings().host_bytes &&
         std::ranges::all_of(storages, &Storage::is_on_host)) {
       return Result::kBetterOnHost;

@@ -26,6 +26,18 @@ View view_of(const at::Tensor& tensor, const Placement& placement) {
           placement.storage_bytes / tensor.element_size()};
 }
 
+Range range_of(DType dtype) {
+  if (dtype == DType::kBool || byte_size(dtype) == 8) return {};
+  if (is_integer(dtype)) {
+    const double count = std::ldexp(1, 8 * static_cast<int>(byte_size(dtype)));
+    return is_signed(dtype) ? Range{-count / 2, count / 2 - 1} : Range{0, count - 1};
+  }
+  double largest = std::numeric_limits<float>::max();
+  if (dtype == DType::kF16) largest = std::numeric_limits<c10::Half>::max();
+  if (dtype == DType::kBF16) largest = std::numeric_limits<c10::BFloat16>::max();
+  return {-largest, largest};
+}
+
 // The same bytes as `count` elements of another dtype, cut or filled with zeros to fit.
 Value reinterpret(Value x, DType dtype, int64_t count) {
   if (x.dtype() == dtype && x.count() == count) return x;
@@ -38,14 +50,16 @@ Value reinterpret(Value x, DType dtype, int64_t count) {
 
 }  // namespace
 
-Value Number::to(DType dtype) const {
+Value Number::to(DType dtype, std::optional<Range> range) const {
+  if (!range) range = range_of(dtype);
   if (input_ < 0) {
+    require(range->admits(value_.toDouble()), "a number out of range");
     return value_.isFloatingPoint() ? hlo::constant(*context_, dtype, value_.toDouble())
                                     : integer_constant(*context_, dtype, value_.toLong());
   }
   DType carrier = is_float(dtype) ? arithmetic_dtype(dtype) : DType::kI64;
   if (dtype == DType::kBool && value_.isFloatingPoint()) carrier = DType::kF64;
-  return convert(context_->number_input(carrier, {SourceKind::kArgument, input_}), dtype);
+  return convert(context_->number_input(carrier, {SourceKind::kArgument, input_, *range}), dtype);
 }
 
 std::optional<double> Number::constant() const {

@@ -18,7 +18,8 @@ class Number {
       : context_(&context), value_(std::move(value)), input_(input) {}
 
   // Converts straight from the number, so a divisor is never rounded to bf16 on its way.
-  hlo::Value to(hlo::DType dtype) const;
+  // The op is refused if it does not fit the dtype, or the range where one is given.
+  hlo::Value to(hlo::DType dtype, std::optional<Range> range = {}) const;
   c10::ScalarType type() const { return value_.type(); }
   // Its value, if the signature holds it.
   std::optional<double> constant() const;

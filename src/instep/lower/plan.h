@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+#include <limits>
 #include <optional>
 #include <vector>
 
@@ -26,6 +28,14 @@ struct Placement {
   bool offset_moves = false;
 };
 
+// Where a finite number may lie.
+struct Range {
+  double low = -std::numeric_limits<double>::infinity();
+  double high = std::numeric_limits<double>::infinity();
+
+  bool admits(double x) const { return !std::isfinite(x) || (low <= x && x <= high); }
+};
+
 // How to record an op with one signature.
 struct Plan {
   struct NumberSource {
@@ -33,6 +43,8 @@ struct Plan {
     Kind kind;
     // Of the number or the tensor.
     int index = 0;
+    // The plan does not hold for an argument outside these.
+    Range range;
   };
 
   // A tensor that the op returns.

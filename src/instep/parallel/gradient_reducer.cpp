@@ -1,6 +1,7 @@
 #include "instep/parallel/gradient_reducer.h"
 
 #include <algorithm>
+#include <map>
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros_like.h>
@@ -13,8 +14,23 @@ namespace instep::parallel {
 
 using collective::Tensors;
 
+namespace {
+
+// For each backward pass that is running, the reducers that wait for its end, by serial number.
+struct Waiting {
+  std::mutex mutex;
+  std::map<int, std::map<int, std::weak_ptr<GradientReducer>>> by_pass;
+};
+
+Waiting& waiting() {
+  static auto* reducers = new Waiting;
+  return *reducers;
+}
+
+}  // namespace
+
 GradientReducer::GradientReducer(const Tensors& parameters, collective::Group group)
-    : group_(std::move(group)) {
+    : group_(std::move(group)), serial_(collective::Replica::current().next_serial()) {
   for (const at::Tensor& parameter : parameters)
     parameters_.emplace_back(parameter.getIntrusivePtr());
 }
@@ -27,16 +43,33 @@ void GradientReducer::note_gradient() {
 void GradientReducer::reduce_when_backward_ends() {
   const int pass = torch::autograd::get_current_graph_task_id();
   if (awaited_pass_.exchange(pass) == pass) return;
-  torch::autograd::Engine::get_default_engine().queue_callback([self = shared_from_this()] {
-    const auto outer = torch::autograd::get_current_node();
-    if (!outer) return self->reduce();
+  const std::scoped_lock lock(waiting().mutex);
+  auto& reducers = waiting().by_pass[pass];
+  if (reducers.empty())
+    torch::autograd::Engine::get_default_engine().queue_callback([pass] { end_backward(pass); });
+  reducers[serial_] = weak_from_this();
+}
+
+// Replicas may reach their models in different orders, so reduce in the order of their making.
+void GradientReducer::end_backward(int pass) {
+  std::unique_lock lock(waiting().mutex);
+  const auto reducers = waiting().by_pass.extract(pass);
+  lock.unlock();
+  const auto outer = torch::autograd::get_current_node();
+  for (const auto& [serial, weak] : reducers.mapped()) {
+    const std::shared_ptr<GradientReducer> reducer = weak.lock();
+    if (!reducer) continue;
+    if (!outer) {
+      reducer->reduce();
+      continue;
+    }
     // A reentrant checkpoint ran this pass inside a node of another, whose end is the real one.
     outer->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
-        [self](const Tensors& outputs, const Tensors& /*inputs*/) {
-          self->reduce_when_backward_ends();
+        [reducer](const Tensors& outputs, const Tensors& /*inputs*/) {
+          reducer->reduce_when_backward_ends();
           return outputs;
         }));
-  });
+  }
 }
 
 void GradientReducer::reduce() {
@@ -59,11 +92,12 @@ void GradientReducer::reduce() {
     sent.push_back(grad.defined() ? grad : at::zeros_like(parameter));
   }
   sent.push_back(used.to(trained[0].device()));
-  const Tensors means = collective::run({.name = "the reduction of gradients",
-                                         .kind = collective::Kind::kAllReduce,
-                                         .op = collective::Reduce::kMean,
-                                         .group = group_},
-                                        sent);
+  const Tensors means =
+      collective::run({.name = "the reduction of gradients of model " + std::to_string(serial_),
+                       .kind = collective::Kind::kAllReduce,
+                       .op = collective::Reduce::kMean,
+                       .group = group_},
+                      sent);
   for (size_t i = 0; i < trained.size(); ++i) sent[i].copy_(means[i]);
 
   if (std::ranges::all_of(trained,

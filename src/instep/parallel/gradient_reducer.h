@@ -16,6 +16,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
 
   // To be called from a backward pass, whenever one of the parameters has been given a gradient.
   void note_gradient();
+  bool has_local_gradients() const { return has_local_gradients_; }
   // Reduces now, if some gradient has not been.
   void reduce();
 
@@ -24,9 +25,12 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
 
  private:
   void reduce_when_backward_ends();
+  static void end_backward(int pass);
 
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> parameters_;
   collective::Group group_;
+  // Tells it from those of other models, which may have the same shapes.
+  int serial_;
   std::atomic<bool> is_paused_ = false;
   std::atomic<bool> has_local_gradients_ = false;
   // The backward pass whose end is awaited.

@@ -39,6 +39,8 @@ struct Status {
   int32_t waiting_for = -1;
   // Tells one wait from the next.
   uint64_t wait_id = 0;
+  // How long it has waited, which shows that it is still awake.
+  double waited_seconds = 0;
   FixedText<2032> words;
 
   bool is_final() const { return state >= State::kLeft; }

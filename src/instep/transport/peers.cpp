@@ -18,8 +18,18 @@ using State = Status::State;
 constexpr auto kYieldFor = std::chrono::microseconds(300);
 constexpr auto kInspectEvery = std::chrono::milliseconds(50);
 // Statuses from other hosts lag, so a cycle counts only once it has stood this long.
-constexpr auto kDeadlockAfter = std::chrono::seconds(2);
+constexpr double kDeadlockSeconds = 2;
 constexpr auto kWarnAfter = std::chrono::seconds(60);
+
+bool have_same_waits(const Cycle& a, const Cycle& b) {
+  return std::ranges::equal(
+      a, b, [](const Wait& x, const Wait& y) { return x.ordinal == y.ordinal && x.id == y.id; });
+}
+
+// By its own clock: a replica that is paused, or cut off, only seems to be waiting.
+bool has_waited_on(const Wait& now, const Wait& before) {
+  return now.seconds - before.seconds > kDeadlockSeconds;
+}
 
 Status status_with(State state, std::string_view words) {
   Status status{.state = state};
@@ -61,10 +71,17 @@ void Peers::wait(const Call& call, c10::function_ref<Ordinals()> holding_up) {
 void Peers::wait_slowly(const Call& call, c10::function_ref<Ordinals()> holding_up) {
   const auto start = Clock::now();
   auto inspected = start;
-  auto cycle_found = start;
-  std::vector<std::pair<int, uint64_t>> cycle;
+  Cycle cycle;
   bool has_warned = false;
   ++waits_;
+  // Replicas that wait together give up together. The first to do so saw where all of them were.
+  const auto give_up = [&](const std::string& reason) {
+    for (const int64_t member : call.members) {
+      const Status status = status_of(static_cast<int>(member));
+      if (status.state == State::kFailed) raise(std::string(status.words.view()));
+    }
+    raise(reason);
+  };
   for (Ordinals late = holding_up(); !late.empty(); late = holding_up()) {
     own_->sleep(kInspectEvery, [&] { return holding_up().empty(); });
     check();
@@ -76,16 +93,17 @@ void Peers::wait_slowly(const Call& call, c10::function_ref<Ordinals()> holding_
     Status waiting = status_with(State::kWaiting, describe(call));
     waiting.waiting_for = late[0];
     waiting.wait_id = waits_;
+    waiting.waited_seconds = Seconds(now - start).count();
     publish(waiting);
 
-    if (auto found = find_cycle(); found.empty() || found != cycle) {
+    if (Cycle found = find_cycle(); !have_same_waits(found, cycle)) {
       cycle = std::move(found);
-      cycle_found = now;
-    } else if (now - cycle_found > kDeadlockAfter) {
-      raise(text("The replicas wait for each other:\n",
-                 join(std::views::keys(cycle), "", [&](int each) { return whereabouts(each); }),
-                 "Every member of a group must call its collectives with the same group, in the "
-                 "same order."));
+    } else if (!found.empty() && std::ranges::equal(found, cycle, has_waited_on)) {
+      give_up(text("The replicas wait for each other:\n",
+                   join(cycle | std::views::transform(&Wait::ordinal), "",
+                        [&](int each) { return whereabouts(each); }),
+                   "Every member of a group must call its collectives with the same group, in the "
+                   "same order."));
     }
     const auto report = [&] {
       return text(
@@ -94,8 +112,9 @@ void Peers::wait_slowly(const Call& call, c10::function_ref<Ordinals()> holding_
           join(std::views::iota(0, size()), "", [&](int each) { return whereabouts(each); }));
     };
     if (now - start > timeout_) {
-      raise(report() +
-            "Every replica must call each collective. If one is only slow, raise INSTEP_TIMEOUT.");
+      give_up(
+          report() +
+          "Every replica must call each collective. If one is only slow, raise INSTEP_TIMEOUT.");
     }
     if (now - start > kWarnAfter && !std::exchange(has_warned, true)) {
       std::cerr << text("instep: ", report(), "It gives up after INSTEP_TIMEOUT, ",
@@ -127,12 +146,12 @@ Status Peers::status_of(int ordinal) const {
   return ordinal == ordinal_ ? own_->status() : channel(ordinal).status();
 }
 
-std::vector<std::pair<int, uint64_t>> Peers::find_cycle() const {
-  std::vector<std::pair<int, uint64_t>> path;
-  for (int next = ordinal_; std::ranges::count(std::views::keys(path), next) == 0;) {
+Cycle Peers::find_cycle() const {
+  Cycle path;
+  for (int next = ordinal_; std::ranges::count(path, next, &Wait::ordinal) == 0;) {
     const Status status = status_of(next);
     if (status.state != State::kWaiting) return {};
-    path.emplace_back(next, status.wait_id);
+    path.push_back({.ordinal = next, .id = status.wait_id, .seconds = status.waited_seconds});
     next = status.waiting_for;
   }
   return path;

@@ -21,6 +21,14 @@ using Seconds = std::chrono::duration<double>;
 // INSTEP_TIMEOUT: how long a replica waits for a peer that is alive.
 Seconds timeout_from_environment();
 
+struct Wait {
+  int ordinal;
+  uint64_t id;
+  double seconds;
+};
+
+using Cycle = std::vector<Wait>;
+
 // A replica's channels to all the others, and the waiting on them. No wait here is silent or
 // endless. After the first failure every call throws it, since the replicas are no longer in step.
 class Peers {
@@ -51,7 +59,7 @@ class Peers {
   void wait_slowly(const Call& call, c10::function_ref<Ordinals()> holding_up);
   void check_peer(const Call& call, int peer, c10::function_ref<Ordinals()> holding_up);
   // The waits that lead from this replica back to one of them, or nothing.
-  std::vector<std::pair<int, uint64_t>> find_cycle() const;
+  Cycle find_cycle() const;
   std::string whereabouts(int ordinal) const;
   void publish(const Status& status);
 

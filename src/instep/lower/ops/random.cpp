@@ -39,11 +39,13 @@ Value normal(Value x, const Number& mean, const Number& deviation) {
   const Value pairs = unit_uniform(dtype, {2, x.count()});
   const Value radius = sqrt(-2 * log1p(-slice_dim(pairs, 0, 0, 1)));
   const Value unit = radius * cos(2 * std::numbers::pi * slice_dim(pairs, 0, 1, 2));
-  return reshape(context().seal(mean.to(dtype) + deviation.to(dtype) * unit), x.shape());
+  return reshape(context().seal(mean.to(dtype) + deviation.to(dtype, Range{.low = 0}) * unit),
+                 x.shape());
 }
 
 Value bernoulli(Value x, const Number& probability) {
-  return convert(unit_uniform(DType::kF32, x.shape()) < probability.to(DType::kF32), x.dtype());
+  return convert(unit_uniform(DType::kF32, x.shape()) < probability.to(DType::kF32, Range{0, 1}),
+                 x.dtype());
 }
 
 INSTEP_LOWER("uniform_", uniform);
