@@ -1,9 +1,11 @@
-"""Fine-tunes a pretrained language model on a text, data-parallel.
+"""Fine-tunes a pretrained language model on a text, on any number of replicas.
 
 instep run --replicas 2 examples/finetune.py --text my_notes.txt
+instep run --replicas 4 examples/finetune.py --tensor-parallel 2 --shard parameters --resume
 """
 
 import argparse
+import itertools
 import sys
 import time
 from collections.abc import Iterable
@@ -30,12 +32,19 @@ def parse_options() -> argparse.Namespace:
     add("--encoding", help="the file's encoding (default: UTF-8, or what its BOM says)")
     add("--output", type=Path, default=Path("finetuned"), help="the folder to save the model in")
     add("--steps", type=int, default=30)
-    add("--batch-size", type=int, default=4, help="sequences for each replica")
+    add("--batch-size", type=int, default=4, help="sequences for each data replica")
     add("--length", type=int, default=128, help="tokens in a sequence")
     add("--lr", type=float, default=1e-4, help="the peak learning rate")
+    add("--tensor-parallel", type=int, default=1, metavar="T", help="split layers among T replicas")
+    add("--shard", choices=["optimizer", "parameters"], help="what the data replicas divide")
+    add("--save-every", type=int, default=500, metavar="N", help="steps between checkpoints")
+    add("--resume", action="store_true", help="go on from the output's checkpoint, if it has one")
     options = parser.parse_args()
-    if min(options.steps, options.batch_size, options.length, options.lr) <= 0:
-        sys.exit("--steps, --batch-size, --length and --lr must be positive.")
+    for name in "steps", "batch_size", "length", "lr", "tensor_parallel", "save_every":
+        if getattr(options, name) <= 0:
+            sys.exit(f"--{name.replace('_', '-')} must be positive.")
+    if instep.world_size() % options.tensor_parallel:
+        sys.exit(f"--tensor-parallel must divide the number of replicas, {instep.world_size()}.")
     if options.output.exists() and not options.output.is_dir():
         sys.exit(f"--output must be a folder, and {options.output} is a file.")
     return options
@@ -65,32 +74,52 @@ def evaluate(model: nn.Module, batches: Iterable[Tensor]) -> float:
     return instep.global_mean(sums[0], sums[1]).item()
 
 
+def resume(checkpoint: Path, state: dict[str, object]) -> int:
+    """Restores the state, whatever layout saved it. Returns the number of steps already taken."""
+    try:
+        return instep.load(checkpoint, **state)["step"]
+    except FileNotFoundError:
+        return 0
+    except ValueError as error:
+        sys.exit(str(error))
+
+
 def train(model: nn.Module, batches: Iterable[Tensor], options: argparse.Namespace) -> None:
     model.train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
     schedule = transformers.get_cosine_schedule_with_warmup(
         optimizer, options.steps // 10, options.steps
     )
-    epochs = (rows for _ in range(options.steps) for rows in batches)
-    bar = tqdm(range(options.steps), unit="step", disable=instep.ordinal() != 0)
-    for _, rows in zip(bar, epochs, strict=False):
+    checkpoint = options.output / "checkpoint"
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "loader": batches}
+    done = resume(checkpoint, state) if options.resume else 0
+    epochs = (rows for _ in itertools.count() for rows in batches)
+    steps = range(done + 1, options.steps + 1)
+    bar = tqdm(steps, initial=done, total=options.steps, unit="step", disable=instep.ordinal() != 0)
+    for step, rows in zip(bar, epochs, strict=False):
         start = time.perf_counter()
         loss = instep.global_mean(*summed_loss(model, rows))
         loss.backward()  # Ends with the gradients averaged over the replicas.
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        instep.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()  # Launches all of the above as one compiled program.
         optimizer.zero_grad()
         schedule.step()
         if instep.ordinal() == 0:
             value = loss.item()  # Waits for the step.
-            speed = rows[:, 1:].numel() * instep.world_size() / (time.perf_counter() - start)
+            tokens = rows[:, 1:].numel() * instep.world_size() // options.tensor_parallel
+            speed = tokens / (time.perf_counter() - start)
             bar.set_postfix_str(f"loss {value:.3f}, {speed:,.0f} tokens/s")
+        must_stop = instep.preempted()  # True on all replicas, once any has had a SIGTERM.
+        if must_stop or step % options.save_every == 0:
+            instep.save(checkpoint, **state, step=step, wait=must_stop)
+        if must_stop:
+            sys.exit(f"Preempted. Step {step} is saved in {checkpoint}: go on with --resume.")
 
 
 def main() -> None:
     options = parse_options()
     text = read_text(options.text, options.encoding)
-    is_first, replicas = instep.ordinal() == 0, instep.world_size()
+    replicas = instep.world_size() // options.tensor_parallel  # Those that get different data.
     transformers.logging.disable_progress_bar()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
@@ -111,16 +140,20 @@ def main() -> None:
     held = min(max(len(rows) // 20, replicas), len(rows) - step_rows, 4 * step_rows)
 
     torch.manual_seed(0)
-    mesh = instep.Mesh(data=replicas)
-    instep.parallelize(model, mesh)
+    mesh = instep.Mesh(data=replicas, tensor=options.tensor_parallel)
+    try:
+        instep.parallelize(model, mesh, shard=options.shard)
+    except ValueError as error:
+        sys.exit(str(error))
     training = DataLoader(rows[:-held], options.batch_size, shuffle=True, drop_last=True)
     held_out = instep.loader(DataLoader(rows[-held:], options.batch_size), mesh)
 
     before = evaluate(model, held_out)
     train(model, instep.loader(training, mesh), options)
     after = evaluate(model, held_out)
-    if is_first:
-        model.save_pretrained(options.output)
+    weights = instep.full_state_dict(model)  # Every replica gives its shards.
+    if instep.ordinal() == 0:
+        model.save_pretrained(options.output, state_dict=weights)
         tokenizer.save_pretrained(options.output)
         print(f"Held-out loss: {before:.4f} before, {after:.4f} after. Saved to {options.output}.")
 

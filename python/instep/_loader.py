@@ -1,7 +1,7 @@
 """Feeds each replica its share of the data."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, cast
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from instep import _job
 from instep._collectives import all_reduce, gather_objects
 from instep._mesh import Group, Mesh, group_along
+from instep._position import Epoch, Position
 from instep._structure import move
 
 # Replicas talk once for this many steps, since each time waits for the device.
@@ -33,18 +34,68 @@ class Loader:
     def __init__(self, source: Iterable[Any], group: Group) -> None:
         if not isinstance(source, Iterable):
             raise TypeError(f"loader takes a DataLoader, not {type(source).__name__}.")
-        self._is_dealt = _job.world_size() > 1 and _can_deal(source)
-        self._source = _dealt(cast(DataLoader[Any], source), group) if self._is_dealt else source
+        self._position = Position(source)
+        # A lone replica deals too, so that its position means the same to any number of them.
+        self._is_dealt = _can_deal(source) and (_job.world_size() > 1 or type(source) is DataLoader)
+        if self._is_dealt:
+            source = _dealt(cast(DataLoader[Any], source), group, self._position)
+        self._source = source
+        self._ranks = None if self._is_dealt else group.size
 
     def __len__(self) -> int:
         return len(cast(Sized, self._source))
 
     def __iter__(self) -> Iterator[Any]:
         device = _job.device()
-        in_step = self._is_dealt or _job.world_size() == 1
-        batches = self._source if in_step else _while_all_have_one(iter(self._source))
+        epoch = self._position.open_epoch()
+        batches = self._dealt(epoch) if self._is_dealt else self._replayed(epoch)
         # Steps run in the background, so this loads and uploads a batch while the last one trains.
         return (move(batch, device) for batch in batches)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position in the current epoch."""
+        return self._position.state_dict() | {"ranks": self._ranks}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next iteration yields the rest of the saved epoch."""
+        self.check_state(state)
+        self._position.load_state_dict(state)
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        self._position.check_state(state)
+        if state["taken"] and state["ranks"] != self._ranks:
+            raise ValueError(
+                "The loader's data splits itself among replicas, so it resumes only on as many as "
+                "saved it. Leave the loader out of load, to start its epoch again."
+            )
+
+    def _dealt(self, epoch: Epoch) -> Iterator[Any]:
+        source = cast(DataLoader[Any], self._source)
+        generator = source.generator
+        if epoch.start is not None:
+            # The saved run has already drawn this epoch's seed for the workers.
+            source.generator = (generator or torch.default_generator).clone_state()
+        try:
+            return _counted(iter(source), epoch, epoch.ahead.popleft)
+        finally:
+            source.generator = generator
+
+    def _replayed(self, epoch: Epoch) -> Iterator[Any]:
+        """What has no indices can be skipped only by reading it."""
+        with self._position.at_start(epoch):
+            batches = iter(self._source)
+            if _job.world_size() > 1:
+                batches = _while_all_have_one(batches)
+            for _ in itertools.islice(batches, epoch.taken):
+                pass
+        return _counted(batches, epoch, lambda: 1)
+
+
+def _counted(batches: Iterator[Any], epoch: Epoch, size: Callable[[], int]) -> Iterator[Any]:
+    for batch in batches:
+        epoch.taken += size()
+        yield batch
+    epoch.start, epoch.taken = None, 0
 
 
 def _can_deal(source: Iterable[Any]) -> bool:
@@ -62,8 +113,8 @@ def _while_all_have_one(batches: Iterator[Any]) -> Iterator[Any]:
         yield from ready[:agreed]
 
 
-def _dealt(source: DataLoader[Any], group: Group) -> DataLoader[Any]:
-    dealer = _Dealer(source, group)
+def _dealt(source: DataLoader[Any], group: Group, position: Position) -> DataLoader[Any]:
+    dealer = _Dealer(source, group, position)
     sampling: dict[str, Any] = {"batch_sampler": dealer}
     if source.batch_sampler is None:
         sampling = {"sampler": dealer, "batch_size": None}
@@ -80,11 +131,13 @@ class _Dealer:
     Only the first replica samples, so the replicas need not agree on a seed.
     """
 
-    def __init__(self, source: DataLoader[Any], group: Group) -> None:
+    def __init__(self, source: DataLoader[Any], group: Group, position: Position) -> None:
         self._batches: Any = (
             source.sampler if source.batch_sampler is None else source.batch_sampler
         )
         self._group = group
+        self._position = position
+        self._is_batched = source.batch_sampler is not None
         # Items that the loader does not batch cannot be divided.
         self._drops_rest = source.batch_sampler is None or getattr(
             self._batches, "drop_last", False
@@ -102,16 +155,38 @@ class _Dealer:
         return steps + (rest >= ranks)
 
     def __iter__(self) -> Iterator[Any]:
-        steps = self._steps() if _job.ordinal() == 0 else iter(())
-        count = _STEPS_DEALT_AT_ONCE
-        while count == _STEPS_DEALT_AT_ONCE:
-            dealt = gather_objects(list(itertools.islice(steps, count)))[0]
-            count = len(dealt)
-            yield from (step[self._group.rank] for step in dealt)
+        return self._deal(self._position.epoch)
 
-    def _steps(self) -> Iterator[list[_Batch]]:
+    def _deal(self, epoch: Epoch) -> Iterator[Any]:
+        steps = self._steps(epoch.taken) if _job.ordinal() == 0 else iter(())
+        with self._position.at_start(epoch):
+            ready = list(itertools.islice(steps, _STEPS_DEALT_AT_ONCE))
+        while True:
+            dealt = gather_objects(ready)[0] if _job.world_size() > 1 else ready
+            for step in dealt:
+                epoch.ahead.append(sum(map(self._size, step)))
+                yield step[self._group.rank]
+            if len(dealt) < _STEPS_DEALT_AT_ONCE:
+                return
+            ready = list(itertools.islice(steps, _STEPS_DEALT_AT_ONCE))
+
+    def _size(self, batch: Any) -> int:
+        return len(batch) if self._is_batched else 1
+
+    def _untaken(self, skip: int) -> Iterator[Any]:
+        """The epoch's batches, less the first `skip` samples."""
+        batches = self._batches
+        if type(batches) is BatchSampler:
+            samples = itertools.islice(batches.sampler, skip, None)
+            skip, batches = 0, BatchSampler(samples, batches.batch_size, batches.drop_last)
+        for batch in batches:
+            if skip < self._size(batch) or not skip:
+                yield list(batch)[skip:] if skip else batch
+            skip = max(0, skip - self._size(batch))
+
+    def _steps(self, skip: int) -> Iterator[list[_Batch]]:
         """For each step, a batch for each rank."""
-        ranks, batches = self._group.size, iter(self._batches)
+        ranks, batches = self._group.size, self._untaken(skip)
         last: list[_Batch] = []
         while True:
             step = list(itertools.islice(batches, ranks))

@@ -1,0 +1,7 @@
+"""Checkpoints that load into any layout. docs/checkpoints.md describes the format."""
+
+from instep._checkpoint.gathering import full_state_dict
+from instep._checkpoint.loading import load
+from instep._checkpoint.saving import save
+
+__all__ = ["full_state_dict", "load", "save"]

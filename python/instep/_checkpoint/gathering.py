@@ -1,0 +1,55 @@
+"""Brings sharded tensors to the CPU: a replica's own boxes, or the whole."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from instep._checkpoint.encoding import Held
+from instep._checkpoint.part import Chunk
+from instep._checkpoint.together import meet
+from instep._collectives import gather_objects
+from instep._layout import Piece, layout_of
+from instep._pieces import box
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """The plain model's `state_dict`, as whole CPU tensors. Tied weights stay one tensor.
+
+    If the model is sharded, every replica must call it, and each gets all of it.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"full_state_dict takes a torch.nn.Module, not {type(model).__name__}.")
+    state = model.state_dict(keep_vars=True)
+    tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
+    if any(layout_of(tensor) for tensor in tensors.values()):
+        meet("instep.full_state_dict")
+    wholes = {key: gather(Held.like(tensor, tensor)) for key, tensor in tensors.items()}
+    for name, value in state.items():
+        state[name] = wholes.get(id(value), value)
+    return state
+
+
+def chunks_of(name: str, held: Held, pieces: Iterable[Piece]) -> list[Chunk]:
+    """Copies, which training cannot change. They are cut on the CPU, to compile nothing."""
+    local = held.local.detach().to("cpu", copy=True).resolve_conj().resolve_neg()
+    chunks = []
+    for piece in pieces:
+        values = local[box(piece.local_start, piece.shape)]
+        if values.shape != local.shape or not values.is_contiguous():
+            values = values.clone(memory_format=torch.contiguous_format)
+        chunks.append(Chunk(name, piece.start, values, piece.shape == held.layout.whole_shape))
+    return chunks
+
+
+def gather(held: Held) -> Tensor:
+    chunks = chunks_of("", held, held.layout.pieces)
+    for group in held.layout.split_over:
+        chunks = [chunk for each in gather_objects(chunks, group) for chunk in each]
+    if chunks and chunks[0].is_whole:
+        return chunks[0].values
+    whole = torch.zeros(held.layout.whole_shape, dtype=held.local.dtype, device="cpu")
+    for chunk in chunks:
+        whole[box(chunk.start, chunk.values.shape)] = chunk.values
+    return whole

@@ -1,0 +1,46 @@
+"""The host's global generators: PyTorch's, Python's and NumPy's."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from instep import _job
+
+
+def to_bytes(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def from_bytes(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def get_state() -> dict[str, Any]:
+    kind, key, *rest = np.random.get_state()
+    return {
+        "torch": to_bytes(torch.get_rng_state()),
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(key).tolist(), *rest),
+    }
+
+
+def set_state(state: dict[str, Any]) -> None:
+    # Replicas that are threads share these generators, and the first speaks for all.
+    if not _job.is_thread_replica() or _job.ordinal() == 0:
+        torch.set_rng_state(from_bytes(state["torch"]))
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+
+
+@contextlib.contextmanager
+def rewound_to(state: dict[str, Any]) -> Iterator[None]:
+    present = get_state()
+    set_state(state)
+    try:
+        yield
+    finally:
+        set_state(present)

@@ -1,0 +1,186 @@
+"""A resumed run is the unbroken run."""
+
+import itertools
+import os
+import random
+import resource
+import signal
+import sys
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+import instep
+from checkpoint_support import Net, Run, assert_same, on_threads
+from support import ROOT, Job, write_script
+
+LAYOUTS = [(1, 1, None), (1, 2, None), (2, 1, "optimizer"), (2, 2, "parameters")]
+
+
+def in_layout(layout, fn, *args):
+    return on_threads(layout[0] * layout[1], fn, layout, *args)
+
+
+@pytest.mark.parametrize("saved_in", LAYOUTS, ids=str)
+def test_any_layout_resumes_in_any_other(tmp_path, saved_in):
+    def begin(layout):
+        run = Run(layout)
+        losses = run.steps(4)
+        instep.save(tmp_path, **run.state)
+        return losses, instep.full_state_dict(run.model)
+
+    def go_on(layout):
+        run = Run(layout, seed=1)
+        instep.load(tmp_path, **run.state)
+        return instep.full_state_dict(run.model), run.steps(4), instep.full_state_dict(run.model)
+
+    eager, plain = Run(), Net()
+    expected = eager.steps(8)
+    first_losses, saved = in_layout(saved_in, begin)[0]
+    plain.load_state_dict(saved)
+    assert saved["head.weight"] is saved["embed.weight"]
+    for layout in LAYOUTS:
+        for loaded, losses, final in in_layout(layout, go_on):
+            assert_same(loaded, saved)
+            assert first_losses + losses == pytest.approx(expected, abs=1e-4)
+            torch.testing.assert_close(final, eager.model.state_dict(), rtol=0, atol=1e-4)
+
+
+TRAINING = """
+    import os, sys
+    import instep
+    from checkpoint_support import Run
+
+    def train(folder, steps):
+        run = Run((2, 2, "parameters"), dropout=0.2)
+        try:
+            done = instep.load(folder, **run.state)["step"]
+        except FileNotFoundError:
+            done = 0
+        for step in range(done + 1, steps + 1):
+            loss = run.step()
+            if instep.ordinal() == 0:
+                os.write(1, f"{step} {loss.hex()}\\n".encode())
+            instep.save(folder, **run.state, step=step, wait=step % 2 == 0)
+
+    instep.launch(train, (sys.argv[1], int(sys.argv[2])), replicas=4, threads=True)
+"""
+
+
+def test_a_run_that_is_killed_at_random_gives_the_same_losses_bit_for_bit(tmp_path):
+    steps, folder = 60, tmp_path / "run"
+    command = sys.executable, write_script(tmp_path, TRAINING), folder, steps
+    unbroken = on_threads(4, lambda: Run((2, 2, "parameters"), dropout=0.2).steps(steps))[0]
+    chance, lines = random.Random(0), []
+    for kill in range(4):
+        job = Job(*command, env={"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path])})
+        for _ in range(chance.randint(2, 5)):
+            lines.append(os.read(job.process.stdout.fileno(), 1 << 16).decode())
+        time.sleep(chance.uniform(0, 0.05))
+        if kill % 2:
+            stop_during_a_save(job.process, folder)
+        job.process.kill()
+        assert job.finish().status == -signal.SIGKILL, job.stderr
+        lines.append(job.stdout)
+    last = Job(*command, env={"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path])})
+    assert not last.succeed().stdout.startswith("1 ")
+    seen = set("".join([*lines, last.stdout]).splitlines())
+    assert seen == {f"{step} {loss.hex()}" for step, loss in enumerate(unbroken, 1)}
+    assert len(os.listdir(folder)) == 1
+
+
+def stop_during_a_save(process, folder):
+    while process.poll() is None:
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        if any(folder.glob("*/pending.json")):
+            return
+        process.send_signal(signal.SIGCONT)
+        time.sleep(0.002)
+
+
+def test_processes_agree_on_a_sigterm_and_outlive_a_full_disk(tmp_path):
+    def work():
+        model, answers = Net(seed=2).to(instep.device()), []
+        for step in range(4):
+            if (instep.ordinal(), step) == (1, 2):
+                signal.raise_signal(signal.SIGTERM)
+            answers.append(instep.preempted())
+        instep.save(tmp_path, model=model, step=1, wait=False).wait()
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if instep.ordinal() == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        with pytest.raises(OSError, match=r"Cannot write .*part-00001"):
+            instep.save(tmp_path, model=Net(), step=2)
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        return answers
+
+    assert instep.launch(work, replicas=2) == [[False, False, True, True]] * 2
+    model = Net()
+    assert instep.load(tmp_path, model=model) == {"step": 1}
+    assert_same(model.state_dict(), Net(seed=2).state_dict())
+    assert os.listdir(tmp_path) == ["save-000001"]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(torch.randperm(9) + 100 * instep.ordinal())
+
+
+SOURCES = {
+    "shuffled": lambda: DataLoader(range(11), 2, shuffle=True),
+    "with a worker": lambda: DataLoader(range(11), 4, shuffle=True, num_workers=1),
+    "unbatched": lambda: DataLoader(torch.arange(4), None, shuffle=True),
+    "batches of its own": lambda: DataLoader(range(9), batch_sampler=[[0, 1, 2], [3], [4, 5], [8]]),
+    "a stream": lambda: DataLoader(Stream(), 2),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_loader_resumes_from_every_position(tmp_path, source):
+    def endless(loader):
+        return (batch.tolist() for _ in itertools.count() for batch in loader)
+
+    loader = instep.loader(SOURCES[source](), instep.Mesh(data=1))
+    batches, expected = endless(loader), []
+    for position in range(12):
+        instep.save(tmp_path / str(position), loader=loader)
+        expected.append((next(batches), torch.rand(()).item()))
+    for position in range(8):
+        resumed = instep.loader(SOURCES[source](), instep.Mesh(data=1))
+        instep.load(tmp_path / str(position), loader=resumed)
+        rest = [(batch, torch.rand(()).item()) for batch in itertools.islice(endless(resumed), 5)]
+        assert rest == expected[position : position + 5]
+
+
+def test_another_batch_size_still_sees_each_sample_once(tmp_path):
+    def read(batch_size, resumes):
+        mesh = instep.Mesh(data=instep.world_size())
+        loader = instep.loader(DataLoader(range(29), batch_size, shuffle=True), mesh)
+        if resumes:
+            instep.load(tmp_path, loader=loader)
+        batches = [batch.tolist() for batch in itertools.islice(loader, None if resumes else 2)]
+        instep.save(tmp_path, loader=loader)
+        return list(itertools.chain(*batches))
+
+    seen = on_threads(2, read, 2, False) + on_threads(3, read, 3, True)
+    assert sorted(itertools.chain(*seen)) == list(range(29))
+
+
+def test_a_stream_resumes_only_on_as_many_replicas(tmp_path):
+    def build():
+        own = list(torch.arange(20) + 100 * instep.ordinal())
+        return instep.loader(own, instep.Mesh(data=instep.world_size()))
+
+    def stop_and_resume():
+        loader, resumed = build(), build()
+        list(itertools.islice(loader, 11))
+        instep.save(tmp_path, loader=loader)
+        instep.load(tmp_path, loader=resumed)
+        return [item.item() for item in resumed]
+
+    assert on_threads(2, stop_and_resume) == [list(range(11, 20)), list(range(111, 120))]
+    with pytest.raises(ValueError, match="resumes only on as many"):
+        instep.load(tmp_path, loader=build())
