@@ -13,9 +13,11 @@ from torch.optim.optimizer import (
 )
 
 from instep._collectives import all_reduce
+from instep._elementwise import check_suits_shards
 from instep._mesh import Group
 from instep._native import core
 from instep._parallel import reducers_of
+from instep._sharded_state import states_of
 
 # The code of the wrapper that PyTorch puts around every optimizer's `step`.
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
@@ -47,6 +49,9 @@ def _stepping_optimizers() -> Iterator[Optimizer]:
 def _before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    check_suits_shards(optimizer)
+    for state in states_of(_parameters(optimizer)):
+        state.reduce()
     reducers = reducers_of(_parameters(optimizer))
     for reducer in reducers:
         reducer.reduce()  # In case every backward pass was under `no_sync`.
@@ -76,4 +81,6 @@ def _with_mean_loss(closure: Callable[[], Any], group: Group) -> Callable[[], An
 
 def _after_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
     if core.is_started() and list(_stepping_optimizers()) == [optimizer]:
+        for state in states_of(_parameters(optimizer)):
+            state.refresh(state.shards)
         core.sync(False)

@@ -1,0 +1,219 @@
+"""Shards a model's parameters, and so their gradients and optimizer state, on the data axis."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from instep._layout import Layout, Piece, layout_of, set_layout
+from instep._mesh import Group
+from instep._native import core
+
+_KINDS = ("optimizer", "parameters")
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Where a module keeps a sharded parameter. A tied one has several."""
+
+    table: dict[str, Any]
+    name: str
+    place: int
+
+
+class State(core.ShardedState):
+    """The shards of one model. Each of them refers to it."""
+
+    def __init__(self, parameters: list[nn.Parameter], group: Group, keeps_whole: bool) -> None:
+        dims = [_dim_to_cut(parameter.shape, group.size) for parameter in parameters]
+        cuts = [(dim, each.shape[dim]) for each, dim in zip(parameters, dims, strict=True)]
+        super().__init__(cuts, group.ordinals, keeps_whole)
+        self.group = group
+        self.shards = parameters
+        self._keeps_whole = keeps_whole
+        self._tensor_layouts = [layout_of(parameter) for parameter in parameters]
+        for parameter, dim in zip(parameters, dims, strict=True):
+            _keep_own_part(parameter, dim, group)
+            parameter._instep_state = self  # type: ignore[attr-defined]
+
+    def reduce(self) -> None:
+        """Reduces what passes under `no_sync` have left on each replica."""
+        grads = self.take_deferred(self.shards)
+        pairs = [pair for pair in zip(self.shards, grads, strict=True) if pair[1] is not None]
+        if pairs:  # Through autograd, for the sake of the parameters' hooks.
+            torch.autograd.backward(*zip(*pairs, strict=True))
+
+    def gathering(self, call: Callable[..., Any], name: str, slots: list[_Slot]) -> Any:
+        """Wraps a module's call so that `slots` hold whole tensors while it runs."""
+
+        def call_with_wholes(*args: Any, **kwargs: Any) -> Any:
+            # Usually an enclosing module has gathered them.
+            needed = [
+                slot for slot in slots if slot.table.get(slot.name) is self.shards[slot.place]
+            ]
+            if not needed:
+                return call(*args, **kwargs)
+            places = sorted({slot.place for slot in needed})
+            shards = [self.shards[place] for place in places]
+            inputs = [x for x in _tensors_in((args, kwargs)) if x.is_floating_point()]
+            wholes = self.enter(name, places, shards, inputs[0] if inputs else None)
+            result = None
+            try:
+                self._install(needed, dict(zip(places, wholes, strict=True)))
+                with self._saving_no_parameters():
+                    result = call(*args, **kwargs)
+                return result
+            finally:
+                for slot in needed:
+                    slot.table[slot.name] = self.shards[slot.place]
+                self.leave(_tensors_in(result))
+
+        return call_with_wholes
+
+    def _install(self, slots: list[_Slot], wholes: dict[int, Tensor]) -> None:
+        for slot in slots:
+            slot.table[slot.name] = wholes[slot.place]
+            if layout := self._tensor_layouts[slot.place]:
+                set_layout(wholes[slot.place], layout)
+
+    def _saving_no_parameters(self) -> contextlib.AbstractContextManager[None]:
+        # Hooks that are there already are ours, or a checkpoint's, which saves nothing. And what a
+        # checkpoint recomputes is about to be used.
+        if (
+            self._keeps_whole
+            or not torch.is_grad_enabled()
+            or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+            or torch._C._current_graph_task_id() >= 0
+        ):
+            return contextlib.nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(self.pack, core.SavedTensor.unpack)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A model with sharded state cannot be copied or pickled. Use instep.save or "
+            "instep.full_state_dict, or copy it before parallelize and parallelize each copy."
+        )
+
+
+def check_kind(kind: str | None) -> None:
+    if kind is not None and kind not in _KINDS:
+        raise ValueError(
+            f'parallelize: shard must be "optimizer", "parameters" or None, not {kind!r}.'
+        )
+
+
+def shard_state(model: nn.Module, group: Group, kind: str) -> list[nn.Parameter]:
+    """Turns parameters into shards, in place. Returns those that it leaves whole."""
+    check_kind(kind)
+    keeps_whole = kind == "optimizer"
+
+    def gains(parameter: nn.Parameter) -> bool:
+        # A frozen parameter has no optimizer state.
+        has_state = parameter.requires_grad or not keeps_whole
+        return group.size > 1 and parameter.numel() > 1 and has_state
+
+    chosen = [parameter for parameter in model.parameters() if gains(parameter)]
+    left_whole = [parameter for parameter in model.parameters() if not gains(parameter)]
+    if not chosen:
+        return left_whole
+    _refuse_writes_in_forward(model)
+    blocks = set() if keeps_whole else set(_blocks(model, _size(model) // 2))
+    state = State(chosen, group, keeps_whole)
+    places = {id(parameter): place for place, parameter in enumerate(chosen)}
+    # Every module gathers for itself if need be: it may be called alone, or by a checkpoint.
+    for name, module in model.named_modules():
+        if slots := list(_slots(module, blocks, places)):
+            call = state.gathering(module._call_impl, name or type(model).__name__, slots)
+            # Unlike a pair of hooks, this puts the shards back after Ctrl-C too.
+            module._call_impl = call  # type: ignore[method-assign]
+    model._instep_state = state  # type: ignore[assignment]  # It refuses to be copied.
+    return left_whole
+
+
+def states_of(parameters: Iterable[Tensor]) -> list[State]:
+    found = (getattr(parameter, "_instep_state", None) for parameter in parameters)
+    return [state for state in dict.fromkeys(found) if state is not None]
+
+
+def _tensors_in(structure: Any) -> list[Tensor]:
+    """They only time the gathers, so subclasses, which may act when touched, are left alone."""
+    return [leaf for leaf in tree_leaves(structure) if type(leaf) is Tensor]
+
+
+def _refuse_writes_in_forward(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise ValueError(
+                f"parallelize: {name or 'the model'} has max_norm, which rewrites its weight in "
+                "the forward pass, where that is a copy of the shards. Drop max_norm or shard=."
+            )
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _blocks(module: nn.Module, most: int) -> Iterator[nn.Module]:
+    """The members of lists of layers. Those larger than `most` are searched for lists in turn."""
+    for child in module.children():
+        is_callable = type(child).forward is not nn.Module.forward
+        is_block = is_callable and isinstance(module, nn.ModuleList | nn.Sequential)
+        if is_block:
+            yield child
+        if not is_block or _size(child) > most:
+            yield from _blocks(child, most)
+
+
+def _slots(module: nn.Module, blocks: set[nn.Module], places: dict[int, int]) -> Iterator[_Slot]:
+    """A module may read its children's parameters, so it gathers all but those of blocks."""
+    for name, parameter in module._parameters.items():
+        if id(parameter) in places:
+            yield _Slot(module._parameters, name, places[id(parameter)])
+    for child in module.children():
+        if child not in blocks:
+            yield from _slots(child, blocks, places)
+
+
+def _dim_to_cut(shape: torch.Size, parts: int) -> int:
+    """The first that needs little padding, since rows travel without being rearranged."""
+    for dim, length in enumerate(shape):
+        if -length % parts * 16 <= length:
+            return dim
+    return shape.index(max(shape))
+
+
+@torch.no_grad()
+def _keep_own_part(parameter: nn.Parameter, dim: int, group: Group) -> None:
+    shape = tuple(parameter.shape)
+    size = -(-shape[dim] // group.size)
+    begin, end = (min(rank * size, shape[dim]) for rank in (group.rank, group.rank + 1))
+    origin = (0,) * len(shape)
+    layout = layout_of(parameter) or Layout(shape, (Piece(origin, origin, shape),), ())
+    pieces = tuple(part for piece in layout.pieces if (part := _clip(piece, dim, begin, end)))
+
+    padding = (0, 0) * (len(shape) - 1 - dim) + (0, size - (end - begin))
+    shard = nn.functional.pad(parameter.narrow(dim, begin, end - begin), padding)
+    parameter.grad = None
+    parameter.data = shard.contiguous()
+    set_layout(parameter, Layout(layout.whole_shape, pieces, (*layout.split_over, group)))
+
+
+def _clip(piece: Piece, dim: int, begin: int, end: int) -> Piece | None:
+    """What of `piece` lies in local[begin:end] along `dim`."""
+    local = piece.local_start[dim]
+    first, last = max(local, begin), min(local + piece.shape[dim], end)
+    if first >= last:
+        return None
+
+    def replaced(values: tuple[int, ...], value: int) -> tuple[int, ...]:
+        return (*values[:dim], value, *values[dim + 1 :])
+
+    return Piece(
+        replaced(piece.start, piece.start[dim] + first - local),
+        replaced(piece.local_start, first - begin),
+        replaced(piece.shape, last - first),
+    )

@@ -1,0 +1,38 @@
+#include "instep/parallel/sharded_state.h"
+
+#include "instep/bindings/bindings.h"
+
+namespace instep::bindings {
+
+void bind_sharded_state(pybind11::module_& module) {
+  namespace py = pybind11;
+  using collective::Tensors;
+  using parallel::SavedTensor;
+  using parallel::ShardedState;
+
+  py::class_<SavedTensor>(module, "SavedTensor")
+      .def("unpack", unlocked([](const SavedTensor& self) { return self.unpack(); }));
+  py::class_<ShardedState, std::shared_ptr<ShardedState>>(module, "ShardedState")
+      .def(py::init([](const std::vector<std::pair<int64_t, int64_t>>& pairs,
+                       const collective::Group& group, bool keeps_whole) {
+        std::vector<parallel::Cut> cuts;
+        cuts.reserve(pairs.size());
+        for (const auto& [dim, length] : pairs) cuts.push_back({dim, length});
+        return std::make_shared<ShardedState>(cuts, group, keeps_whole);
+      }))
+      .def("enter", unlocked([](ShardedState& self, const std::string& name,
+                                const ShardedState::Places& places, const Tensors& shards,
+                                const std::optional<at::Tensor>& input) {
+             return self.enter(name, places, shards, input.value_or(at::Tensor()));
+           }))
+      .def("leave", &ShardedState::leave)
+      .def("pack", &ShardedState::pack)
+      .def("refresh",
+           unlocked([](ShardedState& self, const Tensors& shards) { self.refresh(shards); }))
+      .def("pause", &ShardedState::pause)
+      .def("take_deferred", unlocked([](ShardedState& self, const Tensors& shards) {
+             return self.take_deferred(shards);
+           }));
+}
+
+}  // namespace instep::bindings

@@ -1,0 +1,83 @@
+#include "instep/parallel/shards.h"
+
+#include <algorithm>
+
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+
+#include "instep/collective/run.h"
+
+namespace instep::parallel {
+
+using collective::Kind;
+using collective::Tensors;
+
+namespace {
+
+// One number that depends on `x`, of the same type on every replica.
+at::Tensor sample_of(const at::Tensor& x, c10::Device device) {
+  const auto options = at::dtype(at::kFloat).device(device);
+  if (!x.defined() || x.numel() == 0 || !x.is_floating_point() || x.device() != device)
+    return at::zeros({1}, options);
+  return x.as_strided({1}, {1}).to(options);
+}
+
+// A collective cuts all its tensors along one dimension, so each has its own moved to the front.
+at::Tensor padded_rows(const at::Tensor& whole, const Cut& cut, int64_t rows) {
+  const at::Tensor moved = whole.movedim(cut.dim, 0);
+  if (rows == cut.length) return moved;
+  std::vector<int64_t> padding(2 * moved.dim(), 0);
+  padding.back() = rows - cut.length;
+  return at::constant_pad_nd(moved, padding);
+}
+
+}  // namespace
+
+Tensors Bundle::gather(const Tensors& shards, const at::Tensor& after) const {
+  const c10::NoGradGuard no_grad;
+  // A gather needs only shards, so XLA would be free to run them all first and hold the whole
+  // model. An optimization barrier does not stop that on the CPU; a true operand does anywhere.
+  Tensors sent{sample_of(after, shards[0].device())};
+  for (size_t i = 0; i < shards.size(); ++i) sent.push_back(shards[i].movedim(cuts[i].dim, 0));
+  const Tensors rows = collective::run(
+      {.name = "the gathering of " + name, .kind = Kind::kAllGather, .group = group}, sent);
+  Tensors wholes;
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const at::Tensor whole = rows[i + 1].narrow(0, 0, cuts[i].length).movedim(0, cuts[i].dim);
+    wholes.push_back(whole.clone(at::MemoryFormat::Contiguous));
+  }
+  return wholes;
+}
+
+Tensors Bundle::scatter(const Tensors& grads, const Tensors& shards) const {
+  const c10::NoGradGuard no_grad;
+  const int64_t replicas = std::ssize(group);
+  // A parameter that no replica used must keep no gradient, or the optimizer would decay it. So a
+  // flag for each travels with the gradients, and a replica that lacks one reads them.
+  const at::Tensor used = at::empty({std::ssize(grads)}, at::kFloat);
+  Tensors sent;
+  for (size_t i = 0; i < grads.size(); ++i) {
+    used.data_ptr<float>()[i] = grads[i].defined() ? 1 : 0;
+    std::vector<int64_t> shape = shards[i].movedim(cuts[i].dim, 0).sizes().vec();
+    shape[0] *= replicas;
+    sent.push_back(grads[i].defined() ? padded_rows(grads[i], cuts[i], shape[0])
+                                      : at::zeros(shape, shards[i].options()));
+  }
+  sent.push_back(used.repeat({replicas}).to(shards[0].device()));
+  Tensors parts = collective::run({.name = "the reduction of the gradients of " + name,
+                                   .kind = Kind::kReduceScatter,
+                                   .op = collective::Reduce::kMean,
+                                   .group = group},
+                                  sent);
+  if (!std::ranges::all_of(grads, &at::Tensor::defined)) used.copy_(parts.back());
+  parts.pop_back();
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const bool is_used = used.data_ptr<float>()[i] > 0;
+    parts[i] = is_used ? parts[i].movedim(0, cuts[i].dim).contiguous() : at::Tensor();
+  }
+  return parts;
+}
+
+}  // namespace instep::parallel
