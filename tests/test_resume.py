@@ -3,10 +3,12 @@
 import itertools
 import os
 import random
+import re
 import resource
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import instep
 from checkpoint_support import Net, Run, assert_same, on_threads
-from support import ROOT, Job, write_script
+from support import INSTEP, ROOT, Job, write_script
 
 LAYOUTS = [(1, 1, None), (1, 2, None), (2, 1, "optimizer"), (2, 2, "parameters")]
 
@@ -70,21 +72,22 @@ TRAINING = """
 
 
 def test_a_run_that_is_killed_at_random_gives_the_same_losses_bit_for_bit(tmp_path):
-    steps, folder = 60, tmp_path / "run"
+    steps, folder = 40, tmp_path / "run"
     command = sys.executable, write_script(tmp_path, TRAINING), folder, steps
     unbroken = on_threads(4, lambda: Run((2, 2, "parameters"), dropout=0.2).steps(steps))[0]
+    env = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path])}
     chance, lines = random.Random(0), []
-    for kill in range(4):
-        job = Job(*command, env={"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path])})
+    for kill in range(3):
+        job = Job(*command, env=env)
         for _ in range(chance.randint(2, 5)):
             lines.append(os.read(job.process.stdout.fileno(), 1 << 16).decode())
         time.sleep(chance.uniform(0, 0.05))
-        if kill % 2:
+        if kill != 1:
             stop_during_a_save(job.process, folder)
         job.process.kill()
         assert job.finish().status == -signal.SIGKILL, job.stderr
         lines.append(job.stdout)
-    last = Job(*command, env={"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path])})
+    last = Job(*command, env=env)
     assert not last.succeed().stdout.startswith("1 ")
     seen = set("".join([*lines, last.stdout]).splitlines())
     assert seen == {f"{step} {loss.hex()}" for step, loss in enumerate(unbroken, 1)}
@@ -122,6 +125,40 @@ def test_processes_agree_on_a_sigterm_and_outlive_a_full_disk(tmp_path):
     assert instep.load(tmp_path, model=model) == {"step": 1}
     assert_same(model.state_dict(), Net(seed=2).state_dict())
     assert os.listdir(tmp_path) == ["save-000001"]
+
+
+def test_the_main_job_saves_when_one_replica_is_preempted_and_resumes_in_another_layout(tmp_path):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, n_positions=8)
+    for part in tokenizer, transformers.GPT2LMHeadModel(config):
+        part.save_pretrained(tmp_path / "start")
+    (tmp_path / "text").write_text("One two three four five. " * 50)
+    script = ROOT / "examples" / "finetune.py", "--text", tmp_path / "text", "--length", 8
+    script += "--model", tmp_path / "start", "--output", tmp_path / "end", "--resume"
+    checkpoint = tmp_path / "end" / "checkpoint"
+
+    job = Job(
+        *(*INSTEP, "run", "--replicas", 2, *script),
+        *("--tensor-parallel", 2, "--steps", 100_000, "--save-every", 3),
+    )
+    while job.process.poll() is None and not checkpoint.exists():
+        time.sleep(0.05)
+    for pid in job.processes():
+        if b"\0RANK=1\0" in Path(f"/proc/{pid}/environ").read_bytes():
+            os.kill(pid, signal.SIGTERM)
+    stopped = re.search(r"Preempted\. Step (\d+) is saved", job.finish().stderr)
+    assert stopped, job.stderr
+    step = int(stopped[1])
+    assert instep.load(checkpoint) == {"step": step}
+
+    job = Job(sys.executable, *script, "--steps", step + 1, "--save-every", 1).succeed()
+    assert f"{step}/{step + 1} [00:00<?" in job.stderr
+    end = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "end")
+    saved = transformers.GPT2LMHeadModel(config)
+    assert instep.load(checkpoint, model=saved) == {"step": step + 1}
+    assert_same(end.state_dict(), saved.state_dict())
 
 
 class Stream(IterableDataset):

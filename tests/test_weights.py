@@ -86,7 +86,7 @@ def test_what_the_file_lacks_is_named(tmp_path):
     def load(model, path=tmp_path):
         instep.parallelize(model, instep.Mesh(data=1), weights=path)
 
-    model = Net().to("meta")
+    model = on_meta(Net)
     model.up.register_buffer("table", torch.ones(2, device="meta"), persistent=False)
     with pytest.raises(ValueError, match=r"lacks up\.table, and the model has no values"):
         load(model)
@@ -109,8 +109,7 @@ def test_a_plan_and_weights_give_the_plain_models_gradients(tmp_path):
     plain(TOKENS % 11).square().mean().backward()
 
     def gradient():
-        model = Net().to("meta")
-        model.head.weight = model.embed.weight
+        model = on_meta(Net)
         instep.parallelize(model, instep.Mesh(data=2, tensor=2), plan=PLAN, weights=tmp_path)
         model((TOKENS % 11)[instep.ordinal() // 2].to(instep.device())).square().mean().backward()
         return model.embed.weight.grad
