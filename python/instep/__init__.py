@@ -1,6 +1,7 @@
 """Train PyTorch models on many XLA devices. Importing this makes `xla` a PyTorch device."""
 
-from instep import _backend, _framework, _step
+from instep import _backend, _framework, _shard_gradients, _step, nn
+from instep._checkpoint import full_state_dict, load, save
 from instep._collectives import (
     all_gather,
     all_reduce,
@@ -16,7 +17,8 @@ from instep._launch import launch
 from instep._loader import loader
 from instep._mesh import Mesh
 from instep._native import VERSION as __version__  # noqa: N811
-from instep._parallel import assert_replicas_equal, no_sync, parallelize
+from instep._parallel import assert_replicas_equal, clip_grad_norm_, no_sync, parallelize
+from instep._preemption import preempted
 from instep._report import ReplicaError
 
 __all__ = [
@@ -29,20 +31,27 @@ __all__ = [
     "assert_replicas_equal",
     "barrier",
     "broadcast",
+    "clip_grad_norm_",
     "device",
+    "full_state_dict",
     "global_mean",
     "launch",
+    "load",
     "loader",
     "metrics",
+    "nn",
     "no_sync",
     "ordinal",
     "parallelize",
     "permute",
+    "preempted",
     "reduce_scatter",
+    "save",
     "sync",
     "world_size",
 ]
 
 _framework.install()
 _step.install()
+_shard_gradients.install()
 _backend.install()

@@ -1,19 +1,25 @@
-"""Makes a model data-parallel."""
+"""Spreads a model over a mesh."""
 
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+import os
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from instep import _job
+from instep import _device_module, _job
 from instep._batch_norm import synchronize_batch_norms
 from instep._collectives import GroupLike, broadcast, gather_objects, ordinals_of
+from instep._layout import layout_of
 from instep._mesh import Group, Mesh, group_along
 from instep._native import core
+from instep._shard_gradients import watch_shards
+from instep._sharded_state import check_kind, shard_state, states_of
+from instep._splitter import Splitter
+from instep._weights import load_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,47 +48,102 @@ def reducers_of(parameters: Iterable[Tensor]) -> list[Reducer]:
     return list(found)
 
 
-def parallelize(model: Model, mesh: Mesh) -> Model:
-    """Moves `model` to the device and makes it data-parallel, in place. Returns it.
+def parallelize(
+    model: Model,
+    mesh: Mesh,
+    plan: Mapping[str, str] | None = None,
+    shard: str | None = None,
+    sequence_parallel: bool = False,
+    weights: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Moves `model` to the device and spreads it over `mesh`, in place. Returns it.
 
-    Every replica gets the first one's weights. From then on, gradients are averaged as each
-    backward pass ends, batch norms use the whole batch, and dropout differs between replicas.
+    Every replica starts from the first one's weights, or from the safetensors at `weights`, which
+    a model on the meta device needs.
+
+    Along "data", gradients are averaged as each backward pass ends, batch norms use the whole
+    batch, and dropout differs. `shard` also divides the "optimizer" state, or the "parameters" too.
+
+    Along "tensor", layers are split as `plan` says, such as {"*.up": "column", "*.down": "row"}.
+    GPT-2, Llama and BERT need none. `sequence_parallel` also splits the tokens between them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"parallelize takes a torch.nn.Module, not {type(model).__name__}.")
-    group = group_along(mesh, "data")
-    if group.size != _job.world_size():
+    check_kind(shard)
+    data, tensor = group_along(mesh, "data"), group_along(mesh, "tensor")
+    if data.size * tensor.size != _job.world_size():
         raise ValueError(
-            f"parallelize splits only the batch, but {mesh} has another axis. "
-            f"Use Mesh(data={_job.world_size()})."
+            f'parallelize knows the axes "data" and "tensor", but {mesh} has another axis. '
+            f"Use Mesh(data={_job.world_size()}), or Mesh(data=D, tensor=T)."
         )
-    if reducers_of(model.parameters()):
+    if _reductions(model.parameters()) or any(
+        getattr(module, "_instep_is_split", False) for module in model.modules()
+    ):
         raise ValueError("This model, or a part of it, is already parallel. Call parallelize once.")
-    for name, tensor in _named_state(model):
-        if tensor.is_meta or nn.parameter.is_lazy(tensor):
-            raise ValueError(f"parallelize: {name} has no values yet. Load or initialize it first.")
+    for name, value in _named_state(model):
+        if nn.parameter.is_lazy(value) or (value.is_meta and weights is None):
+            raise ValueError(
+                f"parallelize: {name} has no values yet. Load or initialize it first, "
+                "or pass weights=."
+            )
+    splitter = Splitter(model, tensor, plan, sequence_parallel)
 
-    model.to(_job.device())
-    core.set_random_stream(group.rank)
-    if group.size > 1:
-        _equalize(model, group)
-        synchronize_batch_norms(model, group)
-        Reducer(list(model.parameters()), group)
+    if tensor.size > 1:
+        _equalize(model, tensor)
+        _equalize_random_state(tensor)
+        splitter.split()
+        model._instep_is_split = True  # type: ignore[assignment]
+    if weights is None:
+        model.to(_job.device())
+    core.set_random_stream(data.rank)
+    if data.size > 1:
+        _equalize(model, data)
+        synchronize_batch_norms(model, data)
+    whole = list(model.parameters()) if shard is None else shard_state(model, data, shard)
+    if weights is not None:
+        load_weights(model, weights)
+    # Hooks come last, since loading gives the parameters new tensors.
+    splitter.sum_partial_gradients()
+    if data.size > 1:
+        Reducer(whole, data)
+    watch_shards(model)
     return model
+
+
+def _reductions(parameters: Iterable[Tensor]) -> list[Any]:
+    """All that reduce these parameters' gradients along the data axis."""
+    parameters = list(parameters)
+    return [*reducers_of(parameters), *states_of(parameters)]
 
 
 @contextlib.contextmanager
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Lets gradients accumulate on each replica. The next backward pass outside reduces the sum."""
     with contextlib.ExitStack() as restore:
-        for reducer in reducers_of(model.parameters()):
-            restore.callback(reducer.pause, reducer.pause(True))
+        for reduction in _reductions(model.parameters()):
+            restore.callback(reduction.pause, reduction.pause(True))
         yield
 
 
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """Clips by the norm of the whole model's gradient, in any layout, and returns that norm."""
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    for reduction in _reductions(parameters):
+        reduction.reduce()  # In case every backward pass was under `no_sync`.
+    return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
+
+
 def assert_replicas_equal(model: nn.Module, group: GroupLike = None) -> None:
-    """Raises AssertionError, on every member, naming the first tensor whose bits differ."""
-    digests = [(name, _digest(tensor)) for name, tensor in _named_state(model)]
+    """Raises AssertionError, on every member, naming the first tensor whose bits differ.
+
+    A shard is compared with those that hold the same part.
+    """
+    digests = [(name, _digest(tensor), _part(tensor)) for name, tensor in _named_state(model)]
     if difference := _first_difference(digests, group):
         raise AssertionError(f"The replicas differ: {difference}.")
 
@@ -100,15 +161,23 @@ def _digest(tensor: Tensor) -> str:
     return f"{_describe(tensor)} with digest {hashlib.sha256(data.data).hexdigest()[:12]}"
 
 
-def _first_difference(facts: list[tuple[str, str]], group: GroupLike) -> str | None:
+def _part(tensor: Tensor) -> Hashable:
+    layout = layout_of(tensor)
+    return layout and layout.pieces
+
+
+def _first_difference(facts: list[tuple[str, str, Hashable]], group: GroupLike) -> str | None:
+    """Each fact is a tensor's name, its description, and the part of it that is described."""
     ordinals = ordinals_of(group) or range(_job.world_size())
     everyones = gather_objects(facts, group)
-    for first, *others in itertools.zip_longest(*everyones, fillvalue=("a tensor", "missing")):
-        for ordinal, other in zip(ordinals[1:], others, strict=True):
-            if other != first:
+    for row in itertools.zip_longest(*everyones, fillvalue=("a tensor", "missing", None)):
+        firsts: dict[Hashable, tuple[int, str, str]] = {}
+        for ordinal, (name, fact, part) in zip(ordinals, row, strict=True):
+            first, first_name, first_fact = firsts.setdefault(part, (ordinal, name, fact))
+            if (name, fact) != (first_name, first_fact):
                 return (
-                    f"{first[0]} is {first[1]} on replica {ordinals[0]}, "
-                    f"and {other[0]} is {other[1]} on replica {ordinal}"
+                    f"{first_name} is {first_fact} on replica {first}, "
+                    f"and {name} is {fact} on replica {ordinal}"
                 )
     return None
 
@@ -116,9 +185,21 @@ def _first_difference(facts: list[tuple[str, str]], group: GroupLike) -> str | N
 @torch.no_grad()
 def _equalize(model: nn.Module, group: Group) -> None:
     named = list(_named_state(model))
-    if difference := _first_difference([(name, _describe(x)) for name, x in named], group):
+    if difference := _first_difference([(name, _describe(x), None) for name, x in named], group):
         raise ValueError(f"parallelize: the replicas built different models: {difference}.")
-    tensors = [tensor for _, tensor in named]
-    for tensor, first in zip(tensors, broadcast(tensors, group=group), strict=True):
-        tensor.copy_(first)
+    tensors = [tensor for _, tensor in named if not tensor.is_meta and not _is_split(tensor, group)]
+    on_device = [tensor for tensor in tensors if tensor.is_xla]
+    # The host's go one at a time, so that it never holds the model twice.
+    for batch in [on_device, *([tensor] for tensor in tensors if not tensor.is_xla)]:
+        for tensor, first in zip(batch, broadcast(batch, group=group), strict=True):
+            tensor.copy_(first)
     _job.sync()
+
+
+def _is_split(tensor: Tensor, group: Group) -> bool:
+    layout = layout_of(tensor)
+    return layout is not None and group in layout.split_over
+
+
+def _equalize_random_state(group: Group) -> None:
+    _device_module.set_rng_state(broadcast(_device_module.get_rng_state(), group=group))

@@ -18,5 +18,7 @@ void install_python_host(std::vector<std::string> libraries);
 
 void bind_device(pybind11::module_& module);
 void bind_collectives(pybind11::module_& module);
+void bind_tensor_parallelism(pybind11::module_& module);
+void bind_sharded_state(pybind11::module_& module);
 
 }  // namespace instep::bindings

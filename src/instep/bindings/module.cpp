@@ -7,4 +7,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("fail_at_exit", [] { Py_AtExit([] { std::_Exit(1); }); });
   instep::bindings::bind_device(module);
   instep::bindings::bind_collectives(module);
+  instep::bindings::bind_tensor_parallelism(module);
+  instep::bindings::bind_sharded_state(module);
 }

@@ -1,0 +1,75 @@
+"""Makes PyTorch's own gradient clipping and loss scaling see whole gradients, not local shards."""
+
+import functools
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.utils import clip_grad
+
+from instep._collectives import all_reduce
+from instep._layout import layout_of
+from instep._mesh import Group
+from instep._native import core
+
+# PyTorch takes the norm of bare gradients, so their layouts are found through their modules.
+_watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_watched_lock = threading.Lock()
+
+
+def install() -> None:
+    local_norm, unscale = clip_grad._get_total_norm, GradScaler._unscale_grads_
+
+    @functools.wraps(local_norm)
+    def total_norm(
+        tensors: Tensor | Iterable[Tensor],
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+    ) -> Tensor:
+        by_groups = _by_groups([tensors] if isinstance(tensors, Tensor) else tensors)
+        if not any(by_groups):
+            return local_norm(by_groups[()], norm_type, error_if_nonfinite, foreach)
+        shards = [(parts, [group.ordinals for group in key]) for key, parts in by_groups.items()]
+        return local_norm(core.total_norm(shards, float(norm_type)), 1, error_if_nonfinite)
+
+    @functools.wraps(unscale)
+    def unscale_together(scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        overflows = unscale(scaler, optimizer, *args, **kwargs)
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        for group in dict.fromkeys(group for each in parameters for group in _split_over(each)):
+            for overflow in overflows.values():
+                overflow.copy_(all_reduce(overflow, "max", group))
+        return overflows
+
+    clip_grad._get_total_norm = torch.nn.utils.get_total_norm = total_norm
+    GradScaler._unscale_grads_ = unscale_together  # type: ignore[method-assign, assignment]
+
+
+def watch_shards(model: nn.Module) -> None:
+    with _watched_lock:
+        _watched.update(
+            module for module in model.modules() if any(map(layout_of, module.parameters(False)))
+        )
+
+
+def _split_over(tensor: Tensor) -> tuple[Group, ...]:
+    layout = layout_of(tensor)
+    return layout.split_over if layout else ()
+
+
+def _by_groups(tensors: Iterable[Tensor]) -> dict[tuple[Group, ...], list[Tensor]]:
+    """Sorts parameters and gradients by the groups that they are split over."""
+    tensors = list(tensors)  # Keeps alive the objects whose ids are compared.
+    with _watched_lock:
+        parameters = [each for module in _watched for each in list(module._parameters.values())]
+    owners = {id(each.grad): each for each in parameters if isinstance(each, nn.Parameter)}
+    found = defaultdict(list)
+    for tensor in tensors:
+        found[_split_over(owners.get(id(tensor), tensor))].append(tensor)
+    return found

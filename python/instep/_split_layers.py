@@ -1,0 +1,139 @@
+"""How one layer is split over a tensor group: its part of the weights, and its forward pass.
+
+These serve both the layers of `instep.nn` and a plain model's own, which keep their classes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from instep._layout import Layout, Piece, layout_of, set_layout
+from instep._logits import SplitLogits
+from instep._mesh import Group
+from instep._native import core
+
+
+@dataclass
+class SplitLayer:
+    """Stands as the module's `forward`. It reads the weights anew at each call."""
+
+    module: Any
+    group: Group
+    # Under sequence parallelism, says which tokens the ranks hold.
+    tokens: Callable[[], core.Tokens] | None = None
+
+    def held_tokens(self) -> core.Tokens:
+        return self.tokens() if self.tokens else core.Tokens.ALL
+
+    def _matrix(self) -> Tensor:
+        weight: Tensor = self.module.weight
+        return weight.t() if output_dim(self.module) else weight
+
+
+@dataclass(kw_only=True)
+class Column(SplitLayer):
+    features: int
+    parts: int = 1
+    gathers: bool = False
+
+    def cut_weights(self) -> None:
+        cut(self.module.weight, output_dim(self.module), self.group, self.parts)
+        if self.module.bias is not None:
+            cut(self.module.bias, 0, self.group, self.parts)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = self._own_features(x, feeds_row=not self.gathers)
+        if self.gathers:
+            return core.gather_features(y, self.features, self.parts, self.group.ordinals)
+        return y
+
+    def _own_features(self, x: Tensor, feeds_row: bool) -> Tensor:
+        return core.column_linear(
+            x, self._matrix(), self.module.bias, self.held_tokens(), feeds_row, self.group.ordinals
+        )
+
+
+class Head(Column):
+    """Gives logits over a vocabulary."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        logits = SplitLogits.of(self._own_features(x, feeds_row=False), self.features, self.group)
+        return logits if self.module.training and logits.requires_grad else logits.whole()
+
+
+@dataclass(kw_only=True)
+class Row(SplitLayer):
+    scatters: bool = False
+
+    def cut_weights(self) -> None:
+        cut(self.module.weight, 1 - output_dim(self.module), self.group)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.scatters:
+            x = core.scatter_to_region(x, -1, self.group.ordinals)
+        return core.row_linear(
+            x, self._matrix(), self.module.bias, self.held_tokens(), self.group.ordinals
+        )
+
+
+class Embedding(SplitLayer):
+    def cut_weights(self) -> None:
+        cut(self.module.weight, 0, self.group)
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        table = self.module
+        return core.vocabulary_embedding(
+            ids, table.weight, table.num_embeddings, table.padding_idx, self.group.ordinals
+        )
+
+
+def is_linear(module: nn.Module) -> bool:
+    """A subclass with a forward pass of its own is not: splitting would replace that."""
+    return type(module).forward is nn.Linear.forward or output_dim(module) == 1
+
+
+def output_dim(module: nn.Module) -> int:
+    """Transformers' Conv1D is a linear layer whose weight is transposed."""
+    return int(type(module).__name__ == "Conv1D" and hasattr(module, "nf"))
+
+
+def check_divides(what: str, count: int, unit: str, group: Group) -> None:
+    if count % group.size:
+        sizes = ", ".join(str(size) for size in range(1, min(count, 64) + 1) if count % size == 0)
+        raise ValueError(
+            f"{what} has {count} {unit}, which do not divide among {group.size} replicas. "
+            f"Use a tensor size among {sizes}."
+        )
+
+
+@torch.no_grad()
+def cut(parameter: Tensor, dim: int, group: Group, parts: int = 1) -> None:
+    """Keeps this rank's share of each of `parts` equal parts along `dim`, padded with zeros."""
+    if group.size == 1 or layout_of(parameter):  # A tied weight is cut once.
+        return
+
+    def along(value: int, others: tuple[int, ...]) -> tuple[int, ...]:
+        return (*others[:dim], value, *others[dim + 1 :])
+
+    shape, origin = tuple(parameter.shape), (0,) * parameter.dim()
+    part = shape[dim] // parts
+    share = -(-part // group.size)
+    start = min(group.rank * share, part)
+    held = min(share, part - start)
+    pieces = tuple(
+        Piece(along(i * part + start, origin), along(i * share, origin), along(held, shape))
+        for i in range(parts if held else 0)
+    )
+    # On the host, so that no replica's program differs from another's by an offset.
+    whole = parameter.detach() if parameter.is_meta else parameter.detach().cpu()
+    local = whole.new_zeros(along(parts * share, shape))
+    for piece in pieces:
+        local.narrow(dim, piece.local_start[dim], held).copy_(
+            whole.narrow(dim, piece.start[dim], held)
+        )
+    parameter.grad = None
+    parameter.data = local.to(parameter.device)
+    set_layout(parameter, Layout(shape, pieces, (group,)))
