@@ -9,6 +9,7 @@ import pathlib
 import pickle
 import random
 import shutil
+import sys
 import threading
 import uuid
 
@@ -22,7 +23,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import instep
 from checkpoint_support import Net, Run, assert_same, on_threads
-from support import ROOT
+from support import ROOT, Job, write_script
 
 SPLIT = (2, 2, "parameters")
 
@@ -167,11 +168,11 @@ def store():
 def test_a_background_save_keeps_the_state_of_its_moment(store):
     def train_while_saving():
         run = Run((2, 1, None))
-        run.step()
         expected, count = instep.full_state_dict(run.model), torch.tensor(1)
         instep.save(store, **run.state, count=count, wait=False)
         count += 1
-        run.step()
+        run.model.up.weight.detach().add_(1)
+        instep.sync(wait=True)
         return expected
 
     Store.is_open.clear()
@@ -201,6 +202,30 @@ def test_the_next_save_reports_a_failed_background_one(store):
     instep.save(store, wait=False)
     with pytest.raises(OSError, match="No space left"):
         instep.save(store)
+
+
+def test_one_replica_saves_alone_while_all_are_saving(store):
+    def save():
+        everyones = instep.save(f"{store}/all", step=1, wait=False)
+        if instep.ordinal() == 1:
+            instep.save(f"{store}/best", step=2, writers="each")
+            assert instep.load(f"{store}/best") == {"step": 2}
+        everyones.wait()
+
+    on_threads(2, save)
+    assert instep.load(f"{store}/all") == {"step": 1}
+
+
+def test_a_script_finishes_its_background_saves_and_fails_if_one_did(tmp_path):
+    source = """
+        import sys, instep
+        instep.save(sys.argv[1] + "/good", step=1, wait=False)
+        instep.save(sys.argv[0] + "/under-a-file", writers="each", wait=False)
+    """
+    job = Job(sys.executable, write_script(tmp_path, source), tmp_path).finish()
+    assert job.status == 1
+    assert "a save with wait=False failed" in job.stderr
+    assert instep.load(tmp_path / "good") == {"step": 1}
 
 
 def test_disks_that_are_not_shared_fail_the_save(tmp_path, monkeypatch):
@@ -274,10 +299,10 @@ def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
 
     def save():
-        run = Run((2, 1, None), seed=9)
+        run = Run(seed=9)
         run.step()
         for _ in range(2):
-            instep.save(folder, **run.state, keep=2)
+            instep.save(folder, model=run.model, optimizer=run.optimizer, keep=2)
 
     on_threads(2, save)
     return folder

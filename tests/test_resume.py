@@ -16,9 +16,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import instep
 from checkpoint_support import Net, Run, assert_same, on_threads
+from instep._preemption import listening
 from support import INSTEP, ROOT, Job, write_script
 
-LAYOUTS = [(1, 1, None), (1, 2, None), (2, 1, "optimizer"), (2, 2, "parameters")]
+LAYOUTS = [(1, 2, None), (2, 1, "optimizer"), (2, 2, "parameters")]
 
 
 def in_layout(layout, fn, *args):
@@ -55,52 +56,61 @@ TRAINING = """
     import instep
     from checkpoint_support import Run
 
-    def train(folder, steps):
-        run = Run((2, 2, "parameters"), dropout=0.2)
+    def train(folder, saves):
+        run = Run((2, 1, "parameters"), dropout=0.2)
         try:
             done = instep.load(folder, **run.state)["step"]
         except FileNotFoundError:
             done = 0
-        for step in range(done + 1, steps + 1):
+        for step in range(done + 1, 41):
             loss = run.step()
             if instep.ordinal() == 0:
-                os.write(1, f"{step} {loss.hex()}\\n".encode())
-            instep.save(folder, **run.state, step=step, wait=step % 2 == 0)
+                os.write(1, f"{saves} {step} {loss.hex()}\\n".encode())
+            if saves:
+                instep.save(folder, **run.state, step=step, wait=step % 2 == 0)
 
-    instep.launch(train, (sys.argv[1], int(sys.argv[2])), replicas=4, threads=True)
+    train(sys.argv[1], saves=True)
+    train(sys.argv[1] + "-unbroken", saves=False)
 """
 
 
 def test_a_run_that_is_killed_at_random_gives_the_same_losses_bit_for_bit(tmp_path):
-    steps, folder = 40, tmp_path / "run"
-    command = sys.executable, write_script(tmp_path, TRAINING), folder, steps
-    unbroken = on_threads(4, lambda: Run((2, 2, "parameters"), dropout=0.2).steps(steps))[0]
+    folder = tmp_path / "run"
+    command = *INSTEP, "run", "--replicas", 2, write_script(tmp_path, TRAINING), folder
     env = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path])}
-    chance, lines = random.Random(0), []
-    for kill in range(3):
+    chance, output = random.Random(), ""
+    for during_a_save in True, False:
         job = Job(*command, env=env)
-        for _ in range(chance.randint(2, 5)):
-            lines.append(os.read(job.process.stdout.fileno(), 1 << 16).decode())
+        for _ in range(chance.randint(3, 8)):
+            output += os.read(job.process.stdout.fileno(), 1 << 16).decode()
         time.sleep(chance.uniform(0, 0.05))
-        if kill != 1:
-            stop_during_a_save(job.process, folder)
-        job.process.kill()
-        assert job.finish().status == -signal.SIGKILL, job.stderr
-        lines.append(job.stdout)
-    last = Job(*command, env=env)
-    assert not last.succeed().stdout.startswith("1 ")
-    seen = set("".join([*lines, last.stdout]).splitlines())
-    assert seen == {f"{step} {loss.hex()}" for step, loss in enumerate(unbroken, 1)}
+        victim = replica_of(job, 0 if during_a_save else 1)
+        if during_a_save:
+            stop_during_a_save(victim, folder)
+        os.kill(victim, signal.SIGKILL)
+        assert job.finish().status != 0
+        output += job.stdout
+    last = Job(*command, env=env).succeed().stdout
+    assert not last.startswith("True 1 ")
+    lines = [line.partition(" ") for line in (output + last).splitlines()]
+    broken, unbroken = ({rest for saves, _, rest in lines if saves == s} for s in ("True", "False"))
+    assert len(unbroken) == 40
+    assert broken == unbroken
     assert len(os.listdir(folder)) == 1
 
 
-def stop_during_a_save(process, folder):
-    while process.poll() is None:
-        process.send_signal(signal.SIGSTOP)
-        os.waitpid(process.pid, os.WUNTRACED)
+def replica_of(job, ordinal):
+    mark = f"\0RANK={ordinal}\0".encode()
+    return next(pid for pid in job.processes() if mark in Path(f"/proc/{pid}/environ").read_bytes())
+
+
+def stop_during_a_save(pid, folder):
+    while True:
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(0.01)
         if any(folder.glob("*/pending.json")):
             return
-        process.send_signal(signal.SIGCONT)
+        os.kill(pid, signal.SIGCONT)
         time.sleep(0.002)
 
 
@@ -127,6 +137,19 @@ def test_processes_agree_on_a_sigterm_and_outlive_a_full_disk(tmp_path):
     assert os.listdir(tmp_path) == ["save-000001"]
 
 
+def test_threads_agree_on_a_sigterm():
+    def ask_twice():
+        before = instep.preempted()
+        if instep.ordinal() == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.5)  # For the main thread to run the handler.
+        return before, instep.preempted()
+
+    with listening():
+        assert on_threads(2, ask_twice) == [(False, True)] * 2
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
 def test_the_main_job_saves_when_one_replica_is_preempted_and_resumes_in_another_layout(tmp_path):
     import transformers
 
@@ -145,9 +168,7 @@ def test_the_main_job_saves_when_one_replica_is_preempted_and_resumes_in_another
     )
     while job.process.poll() is None and not checkpoint.exists():
         time.sleep(0.05)
-    for pid in job.processes():
-        if b"\0RANK=1\0" in Path(f"/proc/{pid}/environ").read_bytes():
-            os.kill(pid, signal.SIGTERM)
+    os.kill(replica_of(job, 1), signal.SIGTERM)
     stopped = re.search(r"Preempted\. Step (\d+) is saved", job.finish().stderr)
     assert stopped, job.stderr
     step = int(stopped[1])

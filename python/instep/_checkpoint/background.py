@@ -7,9 +7,8 @@ from collections.abc import Callable
 
 from instep._native import core
 
-_replica = threading.local()
 # Those whose outcome nobody has been told.
-_unreported: set["Writing"] = set()
+_unreported: list["Writing"] = []
 
 
 class Writing:
@@ -17,10 +16,18 @@ class Writing:
 
     def __init__(
         self,
+        path: str,
         write: Callable[[threading.Event], None],
-        conclude: Callable[[Callable[[], None]], object],
+        conclude: Callable[[Callable[[], None]], object] | None = None,
     ) -> None:
-        """`write` is told when somebody waits. `conclude` gets a function that raises its error."""
+        """`write` is told when somebody waits.
+
+        `conclude` is the step that all replicas then take. It gets a function that raises this
+        replica's error.
+        """
+        self.path = path
+        self.owner = threading.current_thread()
+        self.is_collective = conclude is not None
         self._write: Callable[[threading.Event], None] | None = write
         self._conclude = conclude
         self._is_awaited = threading.Event()
@@ -28,17 +35,17 @@ class Writing:
         # Not a daemon, so that the process does not end before it.
         self.thread = threading.Thread(target=self._run, name="instep.save", daemon=False)
         self.thread.start()
-        _unreported.add(self)
-        _replica.writing = self
+        _unreported.append(self)
 
     def wait(self) -> None:
         """Returns once it is complete, or raises why not. All that saved must call it."""
         if self in _unreported:
             self._is_awaited.set()
             self.thread.join()
-            _unreported.discard(self)
+            _unreported.remove(self)
             try:
-                self._conclude(self._raise_error)
+                if self._conclude:
+                    self._conclude(self._raise_error)
             except Exception as error:
                 self.error = error
         self._raise_error()
@@ -56,17 +63,17 @@ class Writing:
             raise self.error
 
 
-def finish_own() -> None:
-    """Ends this replica's last save."""
-    if (writing := getattr(_replica, "writing", None)) in _unreported:
-        writing.wait()  # type: ignore[union-attr]
+def finish(collective: bool, path: str) -> None:
+    """Ends the saves that a call on `path` must follow.
 
-
-def finish_all() -> None:
-    """Waits also for what was left running by replicas that were threads."""
-    finish_own()
+    A call that a replica makes alone leaves those that only all can end, unless they write `path`.
+    """
     for writing in _unreported.copy():
-        writing.thread.join()
+        if writing.owner is threading.current_thread():
+            if collective or not writing.is_collective or writing.path == path:
+                writing.wait()
+        elif writing.path == path:
+            writing.thread.join()  # Replicas that were threads may have left it running.
 
 
 @atexit.register

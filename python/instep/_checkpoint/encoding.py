@@ -99,7 +99,7 @@ class Encoder:
             self.tensors[name] = held
         shape, dtype = list(held.layout.whole_shape), _name_of(local.dtype, name)
         fields = {"name": self._names[id(local)], "shape": shape, "dtype": dtype}
-        return {"tensor": fields | {"on_device": local.is_xla}}
+        return {"tensor": fields | {"on_device": local.device.type == "xla"}}
 
 
 def _name_of(dtype: torch.dtype, owner: str) -> str:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from instep import _job
 from instep._checkpoint import folder, objects, replica
-from instep._checkpoint.background import finish_all
+from instep._checkpoint.background import finish
 from instep._checkpoint.encoding import Stored, decode
 from instep._checkpoint.part import Assembler, Part
 from instep._checkpoint.together import meet, on_all, on_first
@@ -38,7 +38,7 @@ def load(
         if not objects.is_stateful(value):
             raise TypeError(f"load: {name} has no load_state_dict. Plain values are in the result.")
     _job.ensure_joined()
-    finish_all()
+    finish(collective=False, path=str(location))
     loading = _Loading(given)
     if location.is_file():
         with _refusing(location):
@@ -46,6 +46,7 @@ def load(
         return loading.apply()
 
     meet("instep.load")
+    finish(collective=True, path=str(location))
     source = location / on_first(lambda: folder.newest(location))
 
     def read() -> None:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from instep import _job
 from instep._checkpoint import folder, objects, replica
-from instep._checkpoint.background import Writing, finish_own
+from instep._checkpoint.background import Writing, finish
 from instep._checkpoint.encoding import Encoder, Held
 from instep._checkpoint.gathering import chunks_of, gather
 from instep._checkpoint.part import Chunk, write_part
@@ -58,11 +58,11 @@ def save(
     _job.ensure_joined()
     _job.sync()
     if writers == "each":
-        finish_own()
+        finish(collective=False, path=str(location))
         writing = _save_alone(location, state)
     else:
         meet("instep.save")
-        finish_own()
+        finish(collective=True, path=str(location))
         offers = on_all(state.collect)
         _check_same_tensors(offers)
         if writers == "first":
@@ -176,7 +176,7 @@ def _save_shares(
         on_first(lambda: target.commit(keep))
 
     or_discard(copy)
-    return Writing(write, conclude)
+    return Writing(str(root), write, conclude)
 
 
 def _save_gathered(file: Location, state: _State) -> Writing:
@@ -192,7 +192,7 @@ def _save_gathered(file: Location, state: _State) -> Writing:
         if is_first:
             write_part(file, chunks, state.record)
 
-    return Writing(write, on_all)
+    return Writing(str(file), write, on_all)
 
 
 def _save_alone(file: Location, state: _State) -> Writing:
@@ -200,7 +200,7 @@ def _save_alone(file: Location, state: _State) -> Writing:
     state.collect()
     held = state.tensors.items()
     chunks = [chunk for name, each in held for chunk in chunks_of(name, each, each.layout.pieces)]
-    return Writing(lambda _: write_part(file, chunks, state.record), lambda check: check())
+    return Writing(str(file), lambda _: write_part(file, chunks, state.record))
 
 
 def _check_is_no_folder(file: Location) -> None:
