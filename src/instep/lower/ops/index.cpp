@@ -57,6 +57,18 @@ Value index_select(Value x, int64_t dim, Value index) {
   return move_dim(gather(move_dim(x, dim, 0), rows), 0, dim);
 }
 
+Value gather_along(Value x, int64_t dim, Value index) {
+  require(x.rank() > 0 && index.rank() == x.rank(), "the ranks differ");
+  dim = wrap_dim(dim, x.rank());
+  Values parts;
+  for (int64_t each = 0; each < x.rank(); ++each) {
+    require(each == dim || index.size(each) <= x.size(each), "the index is too large");
+    parts.push_back(each == dim ? checked(index, x.size(dim))
+                                : iota(context(), {DType::kI64, index.shape()}, each));
+  }
+  return gather(x, coordinates(parts));
+}
+
 // x[indices], where None stands for a whole dimension.
 Value advanced_index(Value x, const Values& indices) {
   require(std::ssize(indices) <= x.rank(), "too many indices");
@@ -83,6 +95,7 @@ Value advanced_index(Value x, const Values& indices) {
 INSTEP_LOWER("embedding", embedding);
 INSTEP_LOWER("embedding_dense_backward", embedding_backward);
 INSTEP_LOWER("index_select", index_select);
+INSTEP_LOWER("gather", gather_along);
 INSTEP_LOWER("index.Tensor", advanced_index);
 
 }  // namespace
