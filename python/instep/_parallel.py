@@ -106,7 +106,8 @@ def parallelize(
     splitter.sum_partial_gradients()
     if data.size > 1:
         Reducer(whole, data)
-    watch_shards(model)
+    if shard is not None:
+        watch_shards(model.modules())
     return model
 
 

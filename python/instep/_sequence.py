@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,13 @@ class SequenceSplit:
 
     def tokens(self, when_split: core.Tokens) -> Callable[[], core.Tokens]:
         return functools.partial(self._tokens, when_split)
+
+    def __reduce__(self) -> NoReturn:
+        # A copy would lose the hooks that sum its gradients.
+        raise TypeError(
+            "A sequence-parallel model cannot be copied or pickled. Use instep.save or "
+            "instep.full_state_dict, or copy it before parallelize and parallelize each copy."
+        )
 
     def _tokens(self, when_split: core.Tokens) -> core.Tokens:
         return when_split if self._is_on() else core.Tokens.ALL

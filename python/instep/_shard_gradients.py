@@ -51,11 +51,10 @@ def install() -> None:
     GradScaler._unscale_grads_ = unscale_together  # type: ignore[method-assign, assignment]
 
 
-def watch_shards(model: nn.Module) -> None:
+def watch_shards(modules: Iterable[nn.Module]) -> None:
+    """Their own parameters may have layouts."""
     with _watched_lock:
-        _watched.update(
-            module for module in model.modules() if any(map(layout_of, module.parameters(False)))
-        )
+        _watched.update(modules)
 
 
 def _split_over(tensor: Tensor) -> tuple[Group, ...]:
@@ -68,7 +67,13 @@ def _by_groups(tensors: Iterable[Tensor]) -> dict[tuple[Group, ...], list[Tensor
     tensors = list(tensors)  # Keeps alive the objects whose ids are compared.
     with _watched_lock:
         parameters = [each for module in _watched for each in list(module._parameters.values())]
-    owners = {id(each.grad): each for each in parameters if isinstance(each, nn.Parameter)}
+    # Gradients on other devices belong to other threads, which may be freeing them.
+    devices = {tensor.device for tensor in tensors}
+    owners = {
+        id(each.grad): each
+        for each in parameters
+        if isinstance(each, nn.Parameter) and each.device in devices
+    }
     found = defaultdict(list)
     for tensor in tensors:
         found[_split_over(owners.get(id(tensor), tensor))].append(tensor)

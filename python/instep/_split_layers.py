@@ -3,6 +3,7 @@
 These serve both the layers of `instep.nn` and a plain model's own, which keep their classes.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from instep._layout import Layout, Piece, layout_of, set_layout
 from instep._logits import SplitLogits
 from instep._mesh import Group
 from instep._native import core
+from instep._shard_gradients import watch_shards
 
 
 @dataclass
@@ -24,6 +26,24 @@ class SplitLayer:
     group: Group
     # Under sequence parallelism, says which tokens the ranks hold.
     tokens: Callable[[], core.Tokens] | None = None
+
+    def install(self) -> None:
+        self.cut_weights()
+        self.module.forward = self
+        watch_shards([self.module])
+
+    def cut_weights(self) -> None:
+        raise NotImplementedError
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SplitLayer":
+        """A copy of a Parameter would lose its layout."""
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        for parameter in self.module.parameters():
+            if layout := layout_of(parameter):
+                set_layout(copy.deepcopy(parameter, memo), layout)
+        watch_shards([twin.module])
+        return twin
 
     def held_tokens(self) -> core.Tokens:
         return self.tokens() if self.tokens else core.Tokens.ALL
@@ -88,6 +108,12 @@ class Embedding(SplitLayer):
         return core.vocabulary_embedding(
             ids, table.weight, table.num_embeddings, table.padding_idx, self.group.ordinals
         )
+
+
+@nn.modules.module.register_module_module_registration_hook
+def _refuse_late_adapter(_parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == "base_layer" and isinstance(getattr(child, "forward", None), SplitLayer):
+        raise ValueError("This layer is already split. Add adapters before parallelize.")
 
 
 def is_linear(module: nn.Module) -> bool:

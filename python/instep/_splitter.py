@@ -59,8 +59,7 @@ class Splitter:
 
     def split(self) -> None:
         for layer in self._layers.values():
-            layer.cut_weights()
-            layer.module.forward = layer
+            layer.install()
         for name in self._attentions:
             module = self._modules[name]
             for size, value in _sizes(module, _HEAD_COUNTS + _SHARED_HEAD_COUNTS + _WIDTHS).items():

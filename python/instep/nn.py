@@ -14,7 +14,6 @@ from instep._collectives import GroupLike, ordinals_of
 from instep._logits import SplitLogits
 from instep._mesh import Group
 from instep._native import core
-from instep._shard_gradients import watch_shards
 from instep._split_layers import Column, Embedding, Row, check_divides
 
 __all__ = [
@@ -60,7 +59,7 @@ class ColumnParallelLinear(nn.Linear):
         if fused > 1:
             check_divides(name, out_features // fused, "features in a projection", members)
         super().__init__(in_features, out_features, bias, **device_and_dtype)
-        _split(Column(self, members, features=out_features, parts=fused, gathers=gather_output))
+        Column(self, members, features=out_features, parts=fused, gathers=gather_output).install()
 
 
 class RowParallelLinear(nn.Linear):
@@ -78,7 +77,7 @@ class RowParallelLinear(nn.Linear):
     ) -> None:
         check_divides(type(self).__name__, in_features, "input features", _group(group))
         super().__init__(in_features, out_features, bias, **device_and_dtype)
-        _split(Row(self, _group(group), scatters=not input_is_parallel))
+        Row(self, _group(group), scatters=not input_is_parallel).install()
 
 
 class VocabParallelEmbedding(nn.Embedding):
@@ -94,7 +93,7 @@ class VocabParallelEmbedding(nn.Embedding):
         **device_and_dtype: Any,
     ) -> None:
         super().__init__(num_embeddings, embedding_dim, padding_idx, **device_and_dtype)
-        _split(Embedding(self, _group(group)))
+        Embedding(self, _group(group)).install()
 
 
 def vocab_parallel_cross_entropy(
@@ -141,9 +140,3 @@ def _group(group: GroupLike) -> Group:
     if _job.ordinal() not in ordinals:
         raise ValueError(f"Replica {_job.ordinal()} is not in the group {list(ordinals)}.")
     return Group(ordinals, ordinals.index(_job.ordinal()))
-
-
-def _split(layer: Column | Row | Embedding) -> None:
-    layer.cut_weights()
-    layer.module.forward = layer
-    watch_shards(layer.module)
