@@ -47,6 +47,12 @@ class State(core.ShardedState):
         if pairs:  # Through autograd, for the sake of the parameters' hooks.
             torch.autograd.backward(*zip(*pairs, strict=True))
 
+    def settle(self) -> None:
+        """Ends the step with whole copies up to date, so that a replica can evaluate alone."""
+        if all(shard.is_xla for shard in self.shards):
+            self.refresh(self.shards)
+            core.sync(False)
+
     def gathering(self, call: Callable[..., Any], name: str, slots: list[_Slot]) -> Any:
         """Wraps a module's call so that `slots` hold whole tensors while it runs."""
 
@@ -130,7 +136,10 @@ def shard_state(model: nn.Module, group: Group, kind: str) -> list[nn.Parameter]
             call = state.gathering(module._call_impl, name or type(model).__name__, slots)
             # Unlike a pair of hooks, this puts the shards back after Ctrl-C too.
             module._call_impl = call  # type: ignore[method-assign]
-    model._instep_state = state  # type: ignore[assignment]  # It refuses to be copied.
+            # A copy would go on calling the original, so let the state refuse.
+            module._instep_state = state  # type: ignore[assignment]
+    model.register_load_state_dict_post_hook(lambda *_: state.settle())
+    state.settle()
     return left_whole
 
 

@@ -155,9 +155,10 @@ Tensors ShardedState::enter(const std::string& name, const Places& places, const
     refresh(places, shards);
     for (const int64_t place : places) visit->wholes.push_back(parameters_[place].whole.detach());
   } else {
+    if (!is_in_backward()) latest_gradient_.reset();  // A backward pass that raised has left it.
     // A checkpoint's second forward pass has had its input since the first.
-    const bool is_repeat = is_in_backward() && latest_gradient_.defined();
-    visit->wholes = bundle(name, places).gather(shards, is_repeat ? latest_gradient_ : input);
+    const at::Tensor& after = latest_gradient_.defined() ? latest_gradient_ : input;
+    visit->wholes = bundle(name, places).gather(shards, after);
   }
   if (c10::GradMode::is_enabled()) attach(*visit);
   return visits_.emplace_back(visit)->wholes;
