@@ -42,14 +42,14 @@ class State(core.ShardedState):
 
     def reduce(self) -> None:
         """Reduces what passes under `no_sync` have left on each replica."""
-        grads = self.take_deferred(self.shards)
-        pairs = [pair for pair in zip(self.shards, grads, strict=True) if pair[1] is not None]
-        if pairs:  # Through autograd, for the sake of the parameters' hooks.
-            torch.autograd.backward(*zip(*pairs, strict=True))
+        pairs = zip(self.shards, self.take_deferred(self.shards), strict=True)
+        grads: dict[Tensor, Tensor] = {shard: grad for shard, grad in pairs if grad is not None}
+        if grads:  # Through autograd, for the sake of the parameters' hooks.
+            torch.autograd.backward(list(grads), list(grads.values()))
 
     def settle(self) -> None:
         """Ends the step with whole copies up to date, so that a replica can evaluate alone."""
-        if all(shard.is_xla for shard in self.shards):
+        if all(shard.device.type == "xla" for shard in self.shards):
             self.refresh(self.shards)
             core.sync(False)
 
@@ -135,9 +135,9 @@ def shard_state(model: nn.Module, group: Group, kind: str) -> list[nn.Parameter]
         if slots := list(_slots(module, blocks, places)):
             call = state.gathering(module._call_impl, name or type(model).__name__, slots)
             # Unlike a pair of hooks, this puts the shards back after Ctrl-C too.
-            module._call_impl = call  # type: ignore[method-assign]
+            module._call_impl = call
             # A copy would go on calling the original, so let the state refuse.
-            module._instep_state = state  # type: ignore[assignment]
+            module._instep_state = state
     model.register_load_state_dict_post_hook(lambda *_: state.settle())
     state.settle()
     return left_whole

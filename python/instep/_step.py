@@ -41,7 +41,7 @@ def _stepping_optimizers() -> Iterator[Optimizer]:
     while frame is not None:
         if frame.f_code is _STEP_WRAPPER:
             optimizer = frame.f_locals["self"]
-            if any(parameter.is_xla for parameter in _parameters(optimizer)):
+            if any(parameter.device.type == "xla" for parameter in _parameters(optimizer)):
                 yield optimizer
         frame = frame.f_back
 
@@ -55,7 +55,7 @@ def _before_step(
     reducers = reducers_of(_parameters(optimizer))
     for reducer in reducers:
         reducer.reduce()  # In case every backward pass was under `no_sync`.
-    if not reducers or not _needs_closure(type(optimizer)):
+    if not reducers or not _needs_closure(type(optimizer).step):
         return None
     group = reducers[0].group
     if "closure" in kwargs:
@@ -66,9 +66,9 @@ def _before_step(
 
 
 @functools.cache
-def _needs_closure(kind: type[Optimizer]) -> bool:
+def _needs_closure(step: Callable[..., Any]) -> bool:
     """Such an optimizer, LBFGS for one, branches on the loss, so replicas must see the same."""
-    closure = inspect.signature(kind.step).parameters.get("closure")
+    closure = inspect.signature(step).parameters.get("closure")
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
