@@ -13,9 +13,11 @@ from torch.optim.optimizer import (
 )
 
 from instep._collectives import all_reduce
+from instep._elementwise import check_suits_shards
 from instep._mesh import Group
 from instep._native import core
 from instep._parallel import reducers_of
+from instep._sharded_state import states_of
 
 # The code of the wrapper that PyTorch puts around every optimizer's `step`.
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
@@ -39,7 +41,7 @@ def _stepping_optimizers() -> Iterator[Optimizer]:
     while frame is not None:
         if frame.f_code is _STEP_WRAPPER:
             optimizer = frame.f_locals["self"]
-            if any(parameter.is_xla for parameter in _parameters(optimizer)):
+            if any(parameter.device.type == "xla" for parameter in _parameters(optimizer)):
                 yield optimizer
         frame = frame.f_back
 
@@ -47,10 +49,13 @@ def _stepping_optimizers() -> Iterator[Optimizer]:
 def _before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    check_suits_shards(optimizer)
+    for state in states_of(_parameters(optimizer)):
+        state.reduce()
     reducers = reducers_of(_parameters(optimizer))
     for reducer in reducers:
         reducer.reduce()  # In case every backward pass was under `no_sync`.
-    if not reducers or not _needs_closure(type(optimizer)):
+    if not reducers or not _needs_closure(type(optimizer).step):
         return None
     group = reducers[0].group
     if "closure" in kwargs:
@@ -61,9 +66,9 @@ def _before_step(
 
 
 @functools.cache
-def _needs_closure(kind: type[Optimizer]) -> bool:
+def _needs_closure(step: Callable[..., Any]) -> bool:
     """Such an optimizer, LBFGS for one, branches on the loss, so replicas must see the same."""
-    closure = inspect.signature(kind.step).parameters.get("closure")
+    closure = inspect.signature(step).parameters.get("closure")
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
@@ -76,4 +81,6 @@ def _with_mean_loss(closure: Callable[[], Any], group: Group) -> Callable[[], An
 
 def _after_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
     if core.is_started() and list(_stepping_optimizers()) == [optimizer]:
+        for state in states_of(_parameters(optimizer)):
+            state.refresh(state.shards)
         core.sync(False)
