@@ -28,6 +28,7 @@ test-cpp: build build/googletest
 bench: build
 	python benchmarks/step.py
 	python benchmarks/collectives.py
+	python benchmarks/tensor_parallel.py
 
 build: .venv/installed
 	cmake --build build

@@ -61,9 +61,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     favour_peers()
-    print(
-        "| collective | size | in a step, ms | alone, ms | Gloo, ms | speed in a step | speed alone |"
-    )
+    print("| call | size | in a step, ms | alone, ms | Gloo, ms | speed in a step | speed alone |")
     print("|---|---|---|---|---|---|---|")
     print(*instep.launch(report, (options.rounds,), replicas=2)[0], sep="\n")
 

@@ -70,10 +70,8 @@ def main() -> None:
                 1e3 * statistics.median(each) / STEPS_IN_A_ROUND[name] for each in times.values()
             )
             ratio = speedup(times["instep"], times["peer"])
-            print(
-                f"| {replicas} | {core_count} | {peer} | {name} | {ours:.1f} | {theirs:.1f} | {ratio} |",
-                flush=True,
-            )
+            cells = replicas, core_count, peer, name, f"{ours:.1f}", f"{theirs:.1f}", ratio
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":

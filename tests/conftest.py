@@ -9,7 +9,7 @@ from instep._native import core
 
 
 def pytest_configure(config):
-    # A replica that waits this long has hung. With pytest's own timeout, it is each test's deadline.
+    # A replica that waits this long has hung. pytest's timeout is each test's own deadline.
     os.environ["INSTEP_TIMEOUT"] = "120"
     if "INSTEP_CACHE" not in os.environ:
         os.environ["INSTEP_CACHE"] = folder = tempfile.mkdtemp(prefix="instep-cache-")

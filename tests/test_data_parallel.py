@@ -231,6 +231,48 @@ def test_weights_stay_bit_equal_when_one_replica_reads_the_norm():
     assert reader == other + 1000
 
 
+def test_twin_models_that_are_used_in_different_orders_keep_their_own_gradients():
+    def work():
+        twins = [prepared(nn.Linear(1, 1, bias=False), True) for _ in range(2)]
+        uses = list(zip(twins, torch.tensor([[1.0], [100.0]]).to(instep.device()), strict=True))
+        sum(twin(x) for twin, x in uses[:: -1 if instep.ordinal() else 1]).backward()
+        return [twin.weight.grad.item() for twin in twins]
+
+    assert launch_by("threads", work, replicas=2) == [[1, 100]] * 2
+
+
+def replace_a_parameter(model):
+    model.load_state_dict({k: v.clone() for k, v in model.state_dict().items()}, assign=True)
+    torch.optim.SGD(model.parameters(), 0.1).step()
+
+
+def clip_local_gradients(model):
+    with instep.no_sync(model):
+        model(batch(model, 0)).sum().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1)
+    torch.optim.SGD(model.parameters(), 0.1).step()
+
+
+def step_on_local_gradients(model):
+    with instep.no_sync(model):
+        torch.optim.SGD(model.parameters(), 0.1).step(
+            lambda: model(batch(model, 0)).sum().backward()
+        )
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (replace_a_parameter, "weight was added or replaced after parallelize"),
+        (clip_local_gradients, "changed, perhaps clipped, before they had been averaged"),
+        (step_on_local_gradients, "closure ran under no_sync"),
+    ],
+)
+def test_what_would_let_replicas_drift_apart_raises(mistake, message):
+    with pytest.raises(instep.ReplicaError, match=message):
+        launch_by("threads", lambda: mistake(prepared(nn.Linear(4, 1), True)), replicas=2)
+
+
 def test_dropout_differs_between_replicas_with_one_seed():
     def work():
         model = instep.parallelize(nn.Dropout(), instep.Mesh(data=2))

@@ -87,6 +87,7 @@ def test_every_replica_raises_and_says_why(way, monkeypatch):
         outcomes = {fault: [each[fault] for each in by_replica] for fault in FAULTS}
 
     line = r".* at \S*test_faults.py:\d+\n"
+    waits = f"(  replica . waits for replica . in all_reduce{line})"
     for fault, (_, shown) in DISAGREEMENTS.items():
         for message, _ in outcomes[fault]:
             ordinary = r"replica [01] called all_reduce\(float32\[6\], group=\[0, 1, 2\], op=sum\)"
@@ -95,14 +96,14 @@ def test_every_replica_raises_and_says_why(way, monkeypatch):
             ), message
     for message, _ in outcomes["cycle"]:
         assert re.search(
-            f"wait for each other:\n(  replica . waits for replica . in all_reduce{line}){{3}}",
+            f"wait for each other:\n{waits}{{3}}",
             message,
         ), message
     for message, _ in outcomes["left"][:2]:
         assert re.match(r"Replica 2 finished while replica . waited for it in all_reduce", message)
     for message, _ in outcomes["absent"]:
         assert re.search(
-            f"waited 6 s for replica 2:\n(  replica . waits for replica 2 in all_reduce{line}){{2}}",
+            f"waited 6 s for replica 2:\n{waits}{{2}}",
             message,
         ), message
         assert "replica 2 is running, in no collective" in message

@@ -69,6 +69,13 @@ def test_a_distributed_sampler_is_not_split_again():
     assert launch_by("threads", work, replicas=2) == [[[0, 2], [4, 6]], [[1, 3], [5, 7]]]
 
 
+def test_sources_of_different_lengths_report_the_shortest():
+    def work():
+        return epochs(torch.ones(3 + 2 * instep.ordinal()))[0]
+
+    assert launch_by("threads", work, replicas=2) == [[1.0] * 3] * 2
+
+
 def test_streams_of_different_lengths_train_and_stop_together():
     class Stream(IterableDataset):
         def __iter__(self):

@@ -47,7 +47,7 @@ FLOAT_FAMILIES = {
         F.relu(x), x.tanh(), x.sigmoid(), F.silu(y), F.gelu(y), F.gelu(y, approximate="tanh"),
     ],
     "selection": lambda x, y: [
-        torch.where(x > y, x, y), x.masked_fill(y <= 0, 2.5), x.masked_fill(y[0] >= 0, y.data[0, 0]),
+        torch.where(x > y, x, y), x.masked_fill(y <= 0, 2.5), x.masked_fill(y >= 0, y.data[0, 0]),
         x.tril(), x.triu(1), torch.cat([x, y[:, :2], x[:, :0]], 1), torch.stack([x, y], -1),
         F.pad(x, (1, -2, 0, 1), value=3.0), x.isnan(), x == y, x != 0,
     ],
@@ -70,7 +70,8 @@ FLOAT_FAMILIES = {
     "losses": lambda x, y: [
         *(F.cross_entropy(x, on(x, [1, -100, 5, 0]), reduction=r) for r in ("mean", "sum", "none")),
         F.cross_entropy(x, on(x, [1, 2, 2, 0]), y[0].detach().abs(), ignore_index=0),
-        F.nll_loss(x[0], on(x, 3)), *(F.mse_loss(x, y, reduction=r) for r in ("mean", "sum", "none")),
+        F.nll_loss(x[0], on(x, 3)),
+        *(F.mse_loss(x, y, reduction=r) for r in ("mean", "sum", "none")),
     ],
     "lookups": lambda x, y: [
         F.embedding(on(x, [[0, 3], [3, 1]]), x), F.embedding(on(x, [2, 1, 2]), y, padding_idx=1),

@@ -6,7 +6,7 @@ of ordinals or a process group; None is every replica. Ranks are places in the g
 
 import pickle
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -37,7 +37,7 @@ def reduce_scatter(x: Tensors, dim: int = 0, op: str = "sum", group: GroupLike =
 
 
 def all_to_all(x: Tensors, split_dim: int, concat_dim: int, group: GroupLike = None) -> Tensors:
-    """Sends part r along `split_dim` to rank r, and concatenates what arrives along `concat_dim`."""
+    """Sends part r along `split_dim` to rank r, and joins what arrives along `concat_dim`."""
     dims = _checked(split_dim, int, "split_dim"), _checked(concat_dim, int, "concat_dim")
     return _call(core.all_to_all, x, group, *dims)
 
@@ -100,4 +100,4 @@ def _call(op: Callable[..., list[Tensor]], x: Tensors, group: GroupLike, *args: 
         return op((x,), *args, ordinals_of(group))[0]
     if not isinstance(x, list | tuple) or not all(isinstance(each, Tensor) for each in x):
         raise TypeError(f"A collective takes a tensor or a list of tensors, not {x!r:.80}.")
-    return cast(Tensors, op(x, *args, ordinals_of(group)))
+    return op(x, *args, ordinals_of(group))

@@ -1,6 +1,7 @@
 """Tells the parts of PyTorch that are written in Python, and libraries on it, about the device."""
 
 import warnings
+from typing import Any
 
 import torch
 
@@ -16,11 +17,11 @@ def install() -> None:
     _hub_kernels.install()
 
 
-def _tag_storage(storage: torch.types.Storage | torch.UntypedStorage) -> str | None:
+def _tag_storage(storage: Any) -> str | None:
     return "xla" if storage.device.type == "xla" else None
 
 
-def _restore_storage(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+def _restore_storage(storage: Any, location: str) -> Any:
     if location.partition(":")[0] != "xla":
         return None
     as_bytes = torch.empty(0, dtype=torch.uint8).set_(storage)
@@ -29,7 +30,7 @@ def _restore_storage(storage: torch.UntypedStorage, location: str) -> torch.Unty
 
 def _guard_byteswap() -> None:
     """It would write through the storage's address, which on the device leads nowhere."""
-    byteswap = torch.UntypedStorage.byteswap
+    byteswap: Any = torch.UntypedStorage.byteswap
 
     def checked(storage: torch.UntypedStorage, dtype: torch.dtype) -> None:
         if storage.device.type == "xla":

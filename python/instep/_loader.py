@@ -41,9 +41,15 @@ class Loader:
             source = _dealt(cast(DataLoader[Any], source), group, self._position)
         self._source = source
         self._ranks = None if self._is_dealt else group.size
+        # A schedule that is built from the length must be the same on every replica.
+        self._shortest = None if self._is_dealt or _job.world_size() == 1 else _shortest(source)
 
     def __len__(self) -> int:
-        return len(cast(Sized, self._source))
+        if self._shortest is None:
+            return len(cast(Sized, self._source))
+        if self._shortest < 0:
+            raise TypeError("This loader's data has no length.")
+        return self._shortest
 
     def __iter__(self) -> Iterator[Any]:
         device = _job.device()
@@ -103,6 +109,15 @@ def _can_deal(source: Iterable[Any]) -> bool:
         return False
     samplers = source.sampler, getattr(source.batch_sampler, "sampler", None)
     return not any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+
+
+def _shortest(source: Iterable[Any]) -> int:
+    """Negative if some replica's has no length."""
+    try:
+        length = len(cast(Sized, source))
+    except TypeError:
+        length = -1
+    return int(all_reduce(torch.tensor(length, device="cpu"), "min"))
 
 
 def _while_all_have_one(batches: Iterator[Any]) -> Iterator[Any]:

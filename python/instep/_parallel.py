@@ -16,6 +16,7 @@ from instep._collectives import GroupLike, broadcast, gather_objects, ordinals_o
 from instep._layout import layout_of
 from instep._mesh import Group, Mesh, group_along
 from instep._native import core
+from instep._parallel_models import remember
 from instep._shard_gradients import watch_shards
 from instep._sharded_state import check_kind, shard_state, states_of
 from instep._splitter import Splitter
@@ -108,6 +109,8 @@ def parallelize(
         Reducer(whole, data)
     if shard is not None:
         watch_shards(model.modules())
+    if _job.world_size() > 1:
+        remember(model)
     return model
 
 
@@ -189,9 +192,9 @@ def _equalize(model: nn.Module, group: Group) -> None:
     if difference := _first_difference([(name, _describe(x), None) for name, x in named], group):
         raise ValueError(f"parallelize: the replicas built different models: {difference}.")
     tensors = [tensor for _, tensor in named if not tensor.is_meta and not _is_split(tensor, group)]
-    on_device = [tensor for tensor in tensors if tensor.is_xla]
+    on_device = [tensor for tensor in tensors if not tensor.is_cpu]
     # The host's go one at a time, so that it never holds the model twice.
-    for batch in [on_device, *([tensor] for tensor in tensors if not tensor.is_xla)]:
+    for batch in [on_device, *([tensor] for tensor in tensors if tensor.is_cpu)]:
         for tensor, first in zip(batch, broadcast(batch, group=group), strict=True):
             tensor.copy_(first)
     _job.sync()

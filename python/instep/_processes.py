@@ -97,8 +97,8 @@ class _Replica:
         )
 
 
-# It asks to die with the launcher before it spends seconds on importing PyTorch. It drops the working
-# folder from the path, where a file of the user's could hide a module.
+# It asks to die with the launcher before it spends seconds on importing PyTorch. It drops the
+# working folder from the path, where a file of the user's could hide a module.
 _BOOTSTRAP = """\
 import sys
 sys.path = [folder for folder in sys.path if folder]
@@ -184,7 +184,12 @@ def _forward_sigterm(replicas: Sequence[_Replica]) -> Iterator[None]:
     if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
-    signal.signal(signal.SIGTERM, lambda *_: [each.process.terminate() for each in replicas])
+
+    def forward(*_: object) -> None:
+        for replica in replicas:
+            replica.process.terminate()
+
+    signal.signal(signal.SIGTERM, forward)
     try:
         yield
     finally:

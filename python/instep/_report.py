@@ -86,7 +86,7 @@ def pack(value: Any, device: str) -> bytes:
             if isinstance(item, types.CodeType):
                 # cloudpickle would drop the file's name, which errors need.
                 return marshal.loads, (marshal.dumps(item),)
-            if not isinstance(item, torch.Tensor) or not item.is_xla:
+            if not isinstance(item, torch.Tensor) or item.device.type != "xla":
                 return super().reducer_override(item)
             is_parameter = isinstance(item, torch.nn.Parameter)
             return _place, (

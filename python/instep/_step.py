@@ -17,6 +17,7 @@ from instep._elementwise import check_suits_shards
 from instep._mesh import Group
 from instep._native import core
 from instep._parallel import reducers_of
+from instep._parallel_models import check_covered
 from instep._sharded_state import states_of
 
 # The code of the wrapper that PyTorch puts around every optimizer's `step`.
@@ -49,6 +50,7 @@ def _stepping_optimizers() -> Iterator[Optimizer]:
 def _before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    check_covered(optimizer)
     check_suits_shards(optimizer)
     for state in states_of(_parameters(optimizer)):
         state.reduce()
@@ -81,6 +83,11 @@ def _with_mean_loss(closure: Callable[[], Any], group: Group) -> Callable[[], An
 
 def _after_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
     if core.is_started() and list(_stepping_optimizers()) == [optimizer]:
+        if any(reducer.has_local_gradients() for reducer in reducers_of(_parameters(optimizer))):
+            raise RuntimeError(
+                "The closure ran under no_sync, so each replica stepped on its own gradients. "
+                "Call optimizer.step outside no_sync."
+            )
         for state in states_of(_parameters(optimizer)):
             state.refresh(state.shards)
         core.sync(False)

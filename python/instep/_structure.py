@@ -10,9 +10,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 
 def move(batch: Any, device: torch.device) -> Any:
-    # A packed sequence knows that its batch sizes must stay on the CPU.
-    if isinstance(batch, torch.Tensor | PackedSequence):
+    if isinstance(batch, torch.Tensor):
         return batch.to(device)
+    if isinstance(batch, PackedSequence):
+        # It knows that its batch sizes must stay on the CPU.
+        return batch.to(device)  # type: ignore[arg-type]
     if isinstance(batch, Mapping):
         return _rebuild_mapping(batch, {key: move(item, device) for key, item in batch.items()})
     if isinstance(batch, tuple) and hasattr(batch, "_make"):

@@ -6,6 +6,7 @@ import threading
 import torch
 import torch.distributed as dist
 
+from instep import _preemption
 from instep._native import VERSION, core
 from instep._report import Report, run_and_report, unpack
 
@@ -16,6 +17,7 @@ _GRACE_SECONDS = 5.0
 _busy: dict[int, list[threading.Thread]] = {}
 
 
+@_preemption.listening()
 def run(work: bytes, count: int) -> list[Report | None]:
     if any(thread.is_alive() for thread in _busy.get(count, ())):
         raise RuntimeError(

@@ -37,7 +37,7 @@ GradientReducer::GradientReducer(const Tensors& parameters, collective::Group gr
 
 void GradientReducer::note_gradient() {
   has_local_gradients_ = true;
-  if (!is_paused_) reduce_when_backward_ends();
+  reduce_when_backward_ends();
 }
 
 void GradientReducer::reduce_when_backward_ends() {
@@ -60,7 +60,8 @@ void GradientReducer::end_backward(int pass) {
     const std::shared_ptr<GradientReducer> reducer = weak.lock();
     if (!reducer) continue;
     if (!outer) {
-      reducer->reduce();
+      if (!reducer->is_paused_) reducer->average();
+      reducer->paused_versions_ = reducer->is_paused_ ? reducer->gradient_versions() : 0;
       continue;
     }
     // A reentrant checkpoint ran this pass inside a node of another, whose end is the real one.
@@ -72,14 +73,35 @@ void GradientReducer::end_backward(int pass) {
   }
 }
 
-void GradientReducer::reduce() {
-  if (!has_local_gradients_.exchange(false)) return;
-  const c10::NoGradGuard no_grad;
+Tensors GradientReducer::trained_parameters() const {
   Tensors trained;
   for (const auto& weak : parameters_) {
     const at::Tensor parameter(weak.lock());
     if (parameter.defined() && parameter.requires_grad()) trained.push_back(parameter);
   }
+  return trained;
+}
+
+int64_t GradientReducer::gradient_versions() const {
+  int64_t total = 0;
+  for (const at::Tensor& parameter : trained_parameters()) {
+    if (parameter.grad().defined()) total += parameter.grad()._version();
+  }
+  return total;
+}
+
+void GradientReducer::reduce() {
+  if (!has_local_gradients_) return;
+  TORCH_CHECK(gradient_versions() == paused_versions_,
+              "The gradients were changed, perhaps clipped, before they had been averaged over the "
+              "replicas. Run the last backward pass outside no_sync.");
+  average();
+}
+
+void GradientReducer::average() {
+  has_local_gradients_ = false;
+  const c10::NoGradGuard no_grad;
+  const Tensors trained = trained_parameters();
   if (trained.empty()) return;
 
   // A parameter that no replica used must keep no gradient, or the optimizer would decay it. So a

@@ -17,7 +17,8 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   // To be called from a backward pass, whenever one of the parameters has been given a gradient.
   void note_gradient();
   bool has_local_gradients() const { return has_local_gradients_; }
-  // Reduces now, if some gradient has not been.
+  // Reduces now, if the last backward pass was paused. Raises if the gradients have since been
+  // changed, as by clipping, which the replicas would have done each in its own way.
   void reduce();
 
   // While it is paused, gradients accumulate on each replica. Returns the previous setting.
@@ -26,6 +27,9 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
  private:
   void reduce_when_backward_ends();
   static void end_backward(int pass);
+  collective::Tensors trained_parameters() const;
+  int64_t gradient_versions() const;
+  void average();
 
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> parameters_;
   collective::Group group_;
@@ -33,6 +37,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   int serial_;
   std::atomic<bool> is_paused_ = false;
   std::atomic<bool> has_local_gradients_ = false;
+  int64_t paused_versions_ = 0;
   // The backward pass whose end is awaited.
   std::atomic<int> awaited_pass_ = -1;
 };
