@@ -8,9 +8,6 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from gpt import GPT, SIZES, random_rows
-from step import STEPS_IN_A_ROUND
-from timing import Times, favour_peers, interleave, speedup
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -22,6 +19,9 @@ from torch.distributed.tensor.parallel import (
 )
 
 import instep
+from gpt import GPT, SIZES, random_rows
+from step import STEPS_IN_A_ROUND
+from timing import Times, favour_peers, interleave, speedup
 
 REPLICAS = 2
 PLAN = {

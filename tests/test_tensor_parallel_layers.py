@@ -242,7 +242,8 @@ def test_an_overflow_in_one_shard_skips_the_step_everywhere():
         instep.parallelize(model, instep.Mesh(tensor=2), PLAN)
         optimizer, scaler = torch.optim.SGD(model.parameters(), 1), torch.amp.GradScaler("xla", 4)
         before = instep.full_state_dict(model)
-        loss = model(torch.ones(1, 2, 8, device=instep.device())).mean()
+        with torch.autocast("xla", torch.float16):
+            loss = model(torch.ones(1, 2, 8, device=instep.device())).float().mean()
         scaler.scale(loss).backward()
         model.attention.qkv.weight.grad.mul_(math.inf if instep.ordinal() else 1.0)
         scaler.step(optimizer)
@@ -264,29 +265,30 @@ def test_tensor_peers_load_the_same_batch():
     assert sorted(first + second) == list(range(16))
 
 
-def test_memory_of_weights_and_optimizer_state_falls_with_the_degree():
+def test_memory_falls_with_the_degree():
     """In processes, since threads share one count of memory."""
 
-    def replica():
-        held = {}
-        for degree in 1, 2:
-            before = instep.metrics()["memory_bytes"]
-            model = nn.Sequential(
-                nn.Embedding(4001, 256), nn.Linear(256, 2048), nn.Linear(2048, 256)
-            )
-            plan = {"0": "vocabulary", "1": "column", "2": "row"}
-            instep.parallelize(model, instep.Mesh(data=2 // degree, tensor=degree), plan)
-            optimizer = torch.optim.AdamW(model.parameters())
-            model(torch.arange(4, device=instep.device())).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            instep.sync(wait=True)
-            held[degree] = instep.metrics()["memory_bytes"] - before, model, optimizer
-        return held[2][0] / held[1][0]
+    def measure(degree):
+        model = nn.Sequential(nn.Embedding(4001, 256), nn.Linear(256, 2048), nn.Linear(2048, 256))
+        plan = {"0": "vocabulary", "1": "column", "2": "row"}
+        before = instep.metrics()["memory_bytes"]
+        torch.xla.reset_peak_memory_stats()
+        instep.parallelize(model, instep.Mesh(data=4 // degree, tensor=degree), plan)
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(torch.arange(4, device=instep.device())).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        instep.sync(wait=True)
+        after = instep.metrics()
+        return optimizer, torch.tensor([after["memory_bytes"], after["peak_memory_bytes"]]) - before
 
-    for share in instep.launch(replica, replicas=2):
-        print(share)
-        assert share == pytest.approx(1 / 2, rel=0.15)
+    def replica():
+        # The optimizers are kept, so that nothing is freed during a later measurement.
+        return [used for _, used in [measure(degree) for degree in (1, 2, 4)]]
+
+    for whole, half, quarter in instep.launch(replica, replicas=4):
+        assert_close(half / whole, torch.full((2,), 1 / 2), rtol=0.15, atol=0)
+        assert_close(quarter / whole, torch.full((2,), 1 / 4), rtol=0.15, atol=0)
 
 
 def test_mistakes_are_named():
@@ -321,6 +323,8 @@ def test_mistakes_are_named():
             ColumnParallelLinear(6, 18, fused=3, heads=3)
         with pytest.raises(ValueError, match="input_is_parallel=False"):
             RowParallelLinear(4, 4, device=device)(torch.ones(4, device=device))
+        with pytest.raises(ValueError, match="not the tensor axis"):
+            instep.parallelize(RowParallelLinear(4, 4), instep.Mesh(data=2))
         labels = torch.tensor([0, 7], device=device)
         with pytest.raises(ValueError, match="Gathered logits go to"):
             vocab_parallel_cross_entropy(torch.ones(2, 8, device=device), labels, 8)

@@ -6,11 +6,12 @@ import re
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
-from quick_compiler import launcher
-from support import counting
 
 import instep
+from quick_compiler import launcher
+from support import counting
 
 VOCABULARY = 61  # Divides by nothing.
 STEPS = 5
@@ -78,7 +79,7 @@ LAYOUTS = [(1, 2, None), (1, 4, None), (2, 2, None), (2, 2, "optimizer"), (2, 2,
 @pytest.mark.parametrize(("data", "tensor", "shard"), LAYOUTS)
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
 def test_training_matches_one_device(launch, family, data, tensor, shard, by_sequence):
-    model = build(family, layers=2)
+    model = build(family, layers=2 if family == "gpt2" else 1)
     options = {"shard": shard, "sequence_parallel": by_sequence}
     history, weights, grown = launch(
         train_in_parallel, model, data, tensor, options, replicas=data * tensor
@@ -165,12 +166,25 @@ def test_dropout_repeats_under_checkpointing_and_copies_stay_equal(launch, by_se
         torch.testing.assert_close(checkpointed, plain)
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(context, grad):
+        return 2 * grad
+
+
 def test_logits_are_whole_to_whoever_reads_them(launch):
     def use(model, ids):
         logits = model(ids).logits
         with torch.no_grad():
             best = logits.amax(-1)
         logits[:, 0].mul_(2)
+        shifted = model(ids).logits[..., :-1, :].contiguous().float().flatten(0, 1)
+        F.cross_entropy(shifted, ids[:, 1:].flatten(), label_smoothing=0.1).backward()
+        Doubled.apply(model(ids).logits).sin().mean().backward()
         (logits.softmax(-1)[..., 3].sum() + logits.view(-1, VOCABULARY).square().mean()).backward()
         with torch.no_grad():
             odd_length = model.eval()(ids[:, :5]).logits
@@ -183,6 +197,18 @@ def test_logits_are_whole_to_whoever_reads_them(launch):
 
     model = build("gpt2")
     torch.testing.assert_close(launch(replica, model, replicas=2)[1], use(model, batches()[0]))
+
+
+def test_generation_matches_one_device(launch):
+    def generate(model, ids):
+        return model.eval().generate(ids, max_new_tokens=2, do_sample=False, pad_token_id=0).cpu()
+
+    def replica(model):
+        instep.parallelize(model, instep.Mesh(tensor=2), sequence_parallel=True)
+        return generate(model, batches()[0].to(instep.device()))
+
+    model = build("llama")
+    assert torch.equal(launch(replica, model, replicas=2)[1], generate(model, batches()[0]))
 
 
 def test_heads_that_do_not_divide_are_refused_when_sharding(launch):

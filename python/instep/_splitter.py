@@ -48,6 +48,7 @@ class Splitter:
         self._attentions = [name for name in self._modules if self._check_heads(name)]
         self._check_features()
         self._check_ties()
+        self._check_own_layers()
         self._partial: list[nn.Parameter] = []
         if group.size > 1 and not self._layers and not any(map(layout_of, model.parameters())):
             raise ValueError(
@@ -152,6 +153,19 @@ class Splitter:
                 raise ValueError(
                     f"plan: {' and '.join(holders)} share a weight, but would split it "
                     "differently. Give them the same style."
+                )
+
+    def _check_own_layers(self) -> None:
+        """Those of instep.nn, which came split."""
+        for name, module in self._modules.items():
+            if not isinstance(layer := module.forward, SplitLayer):
+                continue
+            if name in self._layers:
+                raise ValueError(f"plan: {name} is already split. Leave it out of the plan.")
+            if layer.group != self._group:
+                raise ValueError(
+                    f"parallelize: {name} is split over replicas {list(layer.group.ordinals)}, "
+                    'which are not the tensor axis. Build it with group=mesh["tensor"].'
                 )
 
     def _named(self, style: str) -> list[str]:
