@@ -3,8 +3,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import Backend
-from torch.distributed import Store
+from torch._C._distributed_c10d import Backend, Store
 
 _Tensors = Sequence[Tensor]
 _Group = Sequence[int]

@@ -28,7 +28,7 @@ class SplitLogits(Tensor):
 
     @staticmethod
     def of(part: Tensor, classes: int, group: Group) -> "SplitLogits":
-        logits: SplitLogits = _Wrap.apply(part, classes, group)
+        logits: SplitLogits = _Wrap.apply(part, classes, group)  # type: ignore[no-untyped-call]
         logits.part, logits.group, logits.source, logits.gathered = part, group, None, None
         logits.make_whole = lambda: core.gather_features(part, classes, 1, group.ordinals)
         return logits

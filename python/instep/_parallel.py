@@ -189,9 +189,9 @@ def _equalize(model: nn.Module, group: Group) -> None:
     if difference := _first_difference([(name, _describe(x), None) for name, x in named], group):
         raise ValueError(f"parallelize: the replicas built different models: {difference}.")
     tensors = [tensor for _, tensor in named if not tensor.is_meta and not _is_split(tensor, group)]
-    on_device = [tensor for tensor in tensors if tensor.is_xla]
+    on_device = [tensor for tensor in tensors if tensor.device.type == "xla"]
     # The host's go one at a time, so that it never holds the model twice.
-    for batch in [on_device, *([tensor] for tensor in tensors if not tensor.is_xla)]:
+    for batch in [on_device, *([tensor] for tensor in tensors if tensor.device.type != "xla")]:
         for tensor, first in zip(batch, broadcast(batch, group=group), strict=True):
             tensor.copy_(first)
     _job.sync()

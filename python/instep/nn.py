@@ -108,7 +108,7 @@ def vocab_parallel_cross_entropy(
 ) -> Tensor:
     """The cross entropy of logits [..., this rank's classes], in float32 or wider."""
     if isinstance(logits, SplitLogits):
-        logits, group = logits.part, logits.group
+        group, logits = logits.group, logits.part
     how = get_enum(reduction)
     return core.vocabulary_cross_entropy(
         logits, target, vocab_size, ignore_index, how, label_smoothing, ordinals_of(group)
