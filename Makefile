@@ -10,7 +10,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell awk -v cores=$$(nproc) \
 CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
 REQUIREMENTS = import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"])
 
-.PHONY: demo test test-cpp test-python build lint format bench clean
+.PHONY: demo test test-cpp test-python build configure-tests lint format bench clean
 
 demo: build
 	instep run --replicas 2 examples/finetune.py $(ARGS)
@@ -20,8 +20,7 @@ test: test-cpp test-python
 test-python: build .venv/test
 	pytest -n 2 --dist loadgroup $(ARGS)
 
-test-cpp: build build/googletest
-	cmake -B build -DINSTEP_BUILD_TESTS=ON -DCMAKE_PREFIX_PATH=$(CURDIR)/build/googletest/usr
+test-cpp: configure-tests
 	cmake --build build
 	ctest --test-dir build --output-on-failure --no-tests=error
 
@@ -34,7 +33,10 @@ build: .venv/installed
 	cmake --build build
 	cmake --install build --prefix $$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))') > /dev/null
 
-lint: .venv/installed .venv/lint
+configure-tests: .venv/installed build/googletest
+	cmake -S . -B build -DINSTEP_BUILD_TESTS=ON -DGTest_ROOT=$(CURDIR)/build/googletest/usr > /dev/null
+
+lint: configure-tests .venv/lint
 	clang-format --dry-run --Werror $(CXX_FILES)
 	ruff format --check
 	ruff check

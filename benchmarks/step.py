@@ -1,35 +1,16 @@
 """A float32 GPT training step with AdamW, beside eager PyTorch and beside DDP on Gloo."""
 
-import argparse
 import copy
 import os
-import statistics
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 import instep
 from gpt import GPT, SIZES, random_rows
-from timing import Times, favour_peers, interleave, speedup
-
-STEPS_IN_A_ROUND = {"tiny": 20, "small": 3, "wide": 2}
-
-
-def trainer(model: nn.Module, rows: Tensor, steps: int) -> Callable[[], float]:
-    device = next(model.parameters()).device
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=device.type == "cpu")
-
-    def train() -> float:
-        for _ in range(steps):
-            loss = model(rows.to(device))
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return loss.item()
-
-    return train
+from timing import Times, favour_peers
+from training import parse_options, race, table_cells, trainer
 
 
 def measure(name: str, rounds: int) -> Times:
@@ -38,11 +19,8 @@ def measure(name: str, rounds: int) -> Times:
     ours = instep.parallelize(copy.deepcopy(peer), instep.Mesh(data=instep.world_size()))
     if dist.is_initialized():
         peer = nn.parallel.DistributedDataParallel(peer, gradient_as_bucket_view=True)
-    rows, steps = random_rows(SIZES[name], instep.ordinal()), STEPS_IN_A_ROUND[name]
-    contenders = {"instep": trainer(ours, rows, steps), "peer": trainer(peer, rows, steps)}
-    # This compiles too.
-    torch.testing.assert_close(contenders["instep"](), contenders["peer"](), rtol=1e-4, atol=0)
-    return interleave(contenders, rounds)
+    rows = random_rows(SIZES[name], instep.ordinal())
+    return race(trainer(ours, rows, name), trainer(peer, rows, name), rounds)
 
 
 def measure_all(names: list[str], rounds: int) -> list[Times]:
@@ -52,26 +30,18 @@ def measure_all(names: list[str], rounds: int) -> list[Times]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
+    options = parse_options(__doc__)
     favour_peers()
     cores = sorted(os.sched_getaffinity(0))
     print("| replicas | cores | peer | model | Instep, ms | peer, ms | Instep's speed |")
     print("|---|---|---|---|---|---|---|")
-    for replicas, core_count, peer in (1, 1, "eager"), (1, 2, "eager"), (2, 2, "DDP on Gloo"):
-        if core_count > len(cores):
+    for replicas, used, peer in (1, 1, "eager"), (1, 2, "eager"), (2, 2, "DDP on Gloo"):
+        if used > len(cores):
             continue
-        os.sched_setaffinity(0, cores[:core_count])
+        os.sched_setaffinity(0, cores[:used])
         results = instep.launch(measure_all, (options.sizes, options.rounds), replicas)[0]
         for name, times in zip(options.sizes, results, strict=True):
-            ours, theirs = (
-                1e3 * statistics.median(each) / STEPS_IN_A_ROUND[name] for each in times.values()
-            )
-            ratio = speedup(times["instep"], times["peer"])
-            cells = replicas, core_count, peer, name, f"{ours:.1f}", f"{theirs:.1f}", ratio
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+            print(f"| {replicas} | {used} | {peer} | {table_cells(name, times)} |", flush=True)
 
 
 if __name__ == "__main__":

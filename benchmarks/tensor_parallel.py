@@ -1,16 +1,12 @@
 """A tensor-parallel training step on two replicas, beside PyTorch's DTensor on Gloo."""
 
-import argparse
-import contextlib
 import copy
-import statistics
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -20,8 +16,8 @@ from torch.distributed.tensor.parallel import (
 
 import instep
 from gpt import GPT, SIZES, random_rows
-from step import STEPS_IN_A_ROUND
-from timing import Times, favour_peers, interleave, speedup
+from timing import Times, favour_peers
+from training import parse_options, race, table_cells, trainer
 
 REPLICAS = 2
 PLAN = {
@@ -52,41 +48,13 @@ def with_dtensor(model: GPT) -> nn.Module:
     return parallelize_module(model, init_device_mesh("cpu", (REPLICAS,)), plan)
 
 
-def trainer(model: nn.Module, rows: Tensor, steps: int) -> Callable[[], float]:
-    device = next(model.parameters()).device
-    is_peer = device.type == "cpu"
-    # One fused call cannot mix DTensors with plain tensors.
-    kinds = (
-        [each for each in model.parameters() if isinstance(each, DTensor) == is_split]
-        for is_split in (False, True)
-    )
-    groups = [{"params": kind} for kind in kinds if kind]
-    optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=is_peer)
-
-    def train() -> float:
-        for _ in range(steps):
-            with loss_parallel() if is_peer else contextlib.nullcontext():
-                loss = model(rows.to(device))
-                loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return loss.item()
-
-    return train
-
-
 def measure(name: str, rounds: int) -> Times:
     torch.manual_seed(0)
     model = GPT(SIZES[name])
     ours = instep.parallelize(copy.deepcopy(model), instep.Mesh(tensor=REPLICAS), PLAN)
-    rows, steps = random_rows(SIZES[name], 0), STEPS_IN_A_ROUND[name]
-    contenders = {
-        "instep": trainer(ours, rows, steps),
-        "peer": trainer(with_dtensor(model), rows, steps),
-    }
-    # This compiles too.
-    torch.testing.assert_close(contenders["instep"](), contenders["peer"](), rtol=1e-4, atol=0)
-    return interleave(contenders, rounds)
+    rows = random_rows(SIZES[name], 0)
+    peer = trainer(with_dtensor(model), rows, name, loss_parallel)
+    return race(trainer(ours, rows, name), peer, rounds)
 
 
 def measure_all(names: list[str], rounds: int) -> list[Times]:
@@ -95,19 +63,13 @@ def measure_all(names: list[str], rounds: int) -> list[Times]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
+    options = parse_options(__doc__)
     favour_peers()
     results = instep.launch(measure_all, (options.sizes, options.rounds), REPLICAS)[0]
     print("| model | Instep, ms | DTensor on Gloo, ms | Instep's speed |")
     print("|---|---|---|---|")
     for name, times in zip(options.sizes, results, strict=True):
-        ours, theirs = (
-            1e3 * statistics.median(each) / STEPS_IN_A_ROUND[name] for each in times.values()
-        )
-        print(f"| {name} | {ours:.1f} | {theirs:.1f} | {speedup(times['instep'], times['peer'])} |")
+        print(f"| {table_cells(name, times)} |")
 
 
 if __name__ == "__main__":

@@ -44,7 +44,23 @@ def launch_by(way, fn, *args, replicas):
     with mock.patch.object(
         _processes, "_environment", on_two_hosts if way == "gloo" else environment
     ):
-        return instep.launch(fn, args, replicas, threads=way == "threads")
+        try:
+            return instep.launch(fn, args, replicas, threads=way == "threads")
+        finally:
+            # A replica's command is a program and then its launcher's id.
+            assert not processes_with("cmdline", f"\n\0{os.getpid()}\0"), (
+                "replicas were left behind"
+            )
+
+
+def processes_with(field, words):
+    """Those whose /proc entry of that name holds the words."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if words.encode() in (entry / field).read_bytes():
+                found.append(int(entry.name))
+    return found
 
 
 def write_script(folder, source, name="script.py"):
@@ -68,12 +84,7 @@ class Job:
         )
 
     def processes(self):
-        found = []
-        for entry in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                if self._mark.encode() in (entry / "environ").read_bytes():
-                    found.append(int(entry.name))
-        return found
+        return processes_with("environ", self._mark)
 
     def finish(self, deadline=180):
         """Waits for the command, and checks that it left no process behind."""

@@ -191,7 +191,7 @@ def test_the_launcher_names_a_killed_replica():
         instep.barrier()
 
     with pytest.raises(instep.ReplicaError, match="Replica 1 was killed by SIGKILL"):
-        instep.launch(work, replicas=2)
+        launch_by("shared memory", work, replicas=2)
 
 
 def test_a_step_that_fails_on_one_replica_fails_the_others():
