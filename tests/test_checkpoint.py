@@ -3,13 +3,16 @@
 import collections
 import copy
 import errno
+import itertools
 import json
 import os
 import pathlib
 import pickle
 import random
+import re
 import shutil
 import sys
+import tempfile
 import threading
 import uuid
 
@@ -165,6 +168,204 @@ def store():
     return f"store://{uuid.uuid4().hex}"
 
 
+@pytest.mark.parametrize("call", ["save", "load"])
+def test_no_failed_look_at_the_store_loses_a_save(store, monkeypatch, call):
+    looks_left = -1
+
+    def flaky(look):
+        def method(self, path, *args, **options):
+            nonlocal looks_left
+            looks_left -= 1
+            if looks_left == -1:
+                raise OSError("503")
+            return look(self, path, *args, **options)
+
+        return method
+
+    for name in "info", "ls", "cat_file":
+        monkeypatch.setattr(Store, name, flaky(getattr(Store, name)))
+    for name in "isfile", "isdir":  # As real stores have them.
+        monkeypatch.setattr(Store, name, getattr(fsspec.AbstractFileSystem, name))
+    for failing in itertools.count():
+        url = f"{store}/{failing}"
+        for step in 1, 2:
+            instep.save(url, step=step, keep=2)
+        Store.full_at, looks_left = f"{url.removeprefix('store://')}/save-000003", failing
+        try:
+            assert getattr(instep, call)(url) == {"step": 2}
+        except OSError as error:
+            if not re.search("503|No space left", str(error)):
+                raise
+        has_failed, looks_left = looks_left < 0, -1
+        assert instep.load(url) == {"step": 2}
+        Store().rm(url, recursive=True)
+        if not has_failed:
+            break
+
+
+@pytest.mark.parametrize("name", ["run[1]", "run*", "run?"])
+def test_a_name_like_a_pattern_touches_no_other_run(store, tmp_path, name):
+    instep.save(f"{store}/run1", step=1)
+    instep.save(tmp_path / "run1", step=1)
+    for step in 2, 3:
+        with pytest.raises(ValueError, match=r"for a pattern.*Choose a name"):
+            instep.save(f"{store}/{name}", step=step)
+        instep.save(tmp_path / name, step=step)
+    assert instep.load(f"{store}/run1") == instep.load(tmp_path / "run1") == {"step": 1}
+    assert instep.load(tmp_path / name) == {"step": 3}
+
+
+def test_a_save_removes_only_its_own_files(tmp_path):
+    instep.save(tmp_path, step=0)
+    mine = ["save-000001/notes", "save-000002/notes", "save-000003", "save-20261225/notes"]
+    mine += ["save-000000/checkpoint.json"]
+    for name in mine:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    for step in 1, 2:
+        instep.save(tmp_path, step=step)
+    files = {str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*") if file.is_file()}
+    assert files == {*mine, "save-000005/checkpoint.json", "save-000005/part-00000.safetensors"}
+    assert instep.load(tmp_path) == {"step": 2}
+
+
+def test_keep_leaves_a_save_that_is_linked_from_another_run(tmp_path):
+    instep.save(tmp_path / "old", step=1)
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new" / "save-000001").symlink_to(tmp_path / "old" / "save-000001")
+    assert instep.load(tmp_path / "new") == {"step": 1}
+    instep.save(tmp_path / "new", step=2)
+    assert instep.load(tmp_path / "old") == {"step": 1}
+
+
+def test_a_save_that_lost_its_manifest_is_refused_and_kept(tmp_path):
+    instep.save(tmp_path, step=1)
+    manifest = tmp_path / "save-000001" / "checkpoint.json"
+    manifest.rename(tmp_path / "aside")
+    for path in tmp_path, manifest.parent:
+        with pytest.raises(ValueError, match=r"checkpoint\.json is missing"):
+            instep.load(path)
+    instep.save(tmp_path, step=2)
+    assert instep.load(tmp_path) == {"step": 2}
+    (tmp_path / "aside").rename(manifest)
+    assert instep.load(manifest.parent) == {"step": 1}
+
+
+def test_a_removal_that_was_cut_short_is_not_damage_and_is_finished_later(store, monkeypatch):
+    instep.save(store, step=1)
+    with monkeypatch.context() as patch:
+        remove = Store.rm_file
+
+        def all_but_parts(self, path):
+            if "part-" in path:
+                raise OSError("503")
+            remove(self, path)
+
+        patch.setattr(Store, "rm_file", all_but_parts)
+        instep.save(store, step=2)
+        Store.full_at = "save-000003/part-00001"
+        with pytest.raises(instep.ReplicaError, match="No space left"):
+            on_threads(2, lambda: instep.save(store, step=3))
+    assert len(Store().ls(store)) == 3
+    assert instep.load(store) == {"step": 2}
+    instep.save(store, step=4)
+    assert len(Store().ls(store)) == 1
+
+
+@pytest.mark.parametrize("writers", ["all", "first"])
+def test_the_next_save_removes_the_draft_that_a_kill_left(tmp_path, monkeypatch, writers):
+    def die(tensors, draft, metadata):
+        raise OSError("killed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(safetensors.torch, "save_file", die)
+        patch.setattr(tempfile.TemporaryDirectory, "cleanup", lambda self: self._finalizer.detach())
+        patch.setattr("instep._checkpoint.folder.Save.discard", lambda _: None)
+        for name in "run", "other":
+            with pytest.raises(OSError, match="killed"):
+                instep.save(tmp_path / name, writers=writers)
+    assert len(list(tmp_path.rglob(".writing-*"))) == 2
+    for name, left in ("run", 1), ("other", 0):
+        instep.save(tmp_path / name, writers=writers)
+        assert len(list(tmp_path.rglob(".writing-*"))) == left
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+
+@pytest.mark.parametrize("layout", [(2, 1, "parameters"), (1, 2, None)], ids=str)
+def test_copies_of_shards_are_refused(tmp_path, layout):
+    def save():
+        run = Run(layout)
+        run.step()
+        model, average = run.model, torch.nn.Module()
+        average.register_buffer("up", model.up.weight.detach().clone())
+        for given in (
+            {"best": model.state_dict()},
+            {"model": model, "best": model.state_dict()},
+            {"model": model, "best": model.state_dict(), "writers": "first"},
+            {"model": model, "optimizer": Wrapper(run.optimizer)},
+            {"model": model, "average": average},
+        ):
+            with pytest.raises(ValueError, match=r"copy of a shard.*full_state_dict"):
+                instep.save(tmp_path / "run", **given)
+        assert not names_in(tmp_path)
+        best, own = instep.full_state_dict(model), torch.full((17,), float(instep.ordinal()))
+        instep.save(tmp_path / "run", **run.state, best=best, own=own)
+        assert_same(instep.load(tmp_path / "run"), {"best": best, "own": torch.zeros(17)})
+
+    on_threads(2, save)
+
+
+def test_replicas_agree_on_what_there_is_to_load(tmp_path):
+    def load():
+        ordinal, model = instep.ordinal(), Net()
+        file = tmp_path / str(ordinal)
+        with pytest.raises(FileNotFoundError):
+            instep.load(file)
+        for holder in 0, 1:
+            if ordinal == holder:
+                instep.save(f"{file}-{holder}", model=Net(seed=1), writers="each")
+            with pytest.raises(ValueError, match=f"Replica {1 - holder} has no such file"):
+                instep.load(f"{file}-{holder}", model=model)
+        instep.save(file, model=Net(seed=1), own=ordinal, writers="each")
+        assert instep.load(file) == {"own": ordinal}
+        if ordinal == 1:
+            file.write_bytes(b"")
+        with pytest.raises(ValueError, match="1 is damaged"):
+            instep.load(file, model=model)
+        assert_same(model.state_dict(), Net().state_dict())
+
+    on_threads(2, load)
+
+
+def test_one_replica_loads_only_if_it_says_that_it_is_alone(tmp_path):
+    instep.save(tmp_path / "folder", step=1)
+    instep.save(tmp_path / "file", step=1, writers="first")
+
+    def load(name, alone):
+        return instep.ordinal() == 1 and instep.load(tmp_path / name, alone=alone)
+
+    for name in "folder", "file":
+        assert on_threads(2, load, name, True) == [False, {"step": 1}]
+    with pytest.raises(instep.ReplicaError, match="alone=True"):
+        on_threads(2, load, "file", False)
+
+
+def test_one_file_keeps_every_replicas_random_state(tmp_path):
+    def draw_twice():
+        torch.xla.manual_seed(5 + instep.ordinal())
+        instep.save(tmp_path / "file", writers="first")
+        expected = torch.rand((), device="xla").item()
+        instep.load(tmp_path / "file")
+        assert torch.rand((), device="xla").item() == expected
+        return expected
+
+    assert len(set(on_threads(2, draw_twice))) == 2
+
+
 def test_a_background_save_keeps_the_state_of_its_moment(store):
     def train_while_saving():
         run = Run((2, 1, None))
@@ -209,7 +410,7 @@ def test_one_replica_saves_alone_while_all_are_saving(store):
         everyones = instep.save(f"{store}/all", step=1, wait=False)
         if instep.ordinal() == 1:
             instep.save(f"{store}/best", step=2, writers="each")
-            assert instep.load(f"{store}/best") == {"step": 2}
+            assert instep.load(f"{store}/best", alone=True) == {"step": 2}
         everyones.wait()
 
     on_threads(2, save)
@@ -286,7 +487,8 @@ def test_each_replica_saves_and_loads_on_its_own(tmp_path):
         saved, loaded = Run((1, 2, None), seed=5).model, Run((1, 2, None)).model
         for _ in range(1 + ordinal):
             instep.save(tmp_path / str(ordinal), model=saved, own=ordinal, writers="each")
-            assert instep.load(tmp_path / str(ordinal), model=loaded) == {"own": ordinal}
+            extra = instep.load(tmp_path / str(ordinal), model=loaded, alone=True)
+            assert extra == {"own": ordinal}
         assert_same(loaded.state_dict(), saved.state_dict())
 
     on_threads(2, save_and_load)
@@ -339,6 +541,7 @@ DAMAGE = {
         PART,
         lambda file: shutil.copy(file.parents[1] / "save-000001" / PART, file),
     ),
+    "a manifest removed": (MANIFEST, os.remove),
     "a manifest cut": (MANIFEST, edit(lambda data: data[:-5])),
     "a part unlisted": (MANIFEST, edit(lambda data: data.replace(b'"parts": 2', b'"parts": 1'))),
     "a later version": (

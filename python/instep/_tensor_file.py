@@ -1,8 +1,10 @@
 """Safetensors files on any of fsspec's file systems."""
 
+import hashlib
 import json
 import math
 import os
+import shutil
 import tempfile
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +25,7 @@ DTYPES = {
 }  # fmt: skip
 
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
+_SCRATCH = ".writing-"
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,28 @@ class Location:
         return "file" in self.fs.protocol
 
     def is_file(self) -> bool:
-        self.fs.invalidate_cache(self.path)
-        return bool(self.fs.isfile(self.path))
+        return self._kind() == "file"
 
     def is_folder(self) -> bool:
-        return bool(self.fs.isdir(self.path))
+        return self._kind() == "directory"
+
+    def _kind(self) -> str | None:
+        # fsspec's own isfile and isdir take any failure to mean that nothing is there.
+        self.fs.invalidate_cache(self.path)
+        try:
+            return str(self.fs.info(self.path)["type"])
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def names(self) -> set[str]:
+        """Of what is in the folder, if it is one."""
+        try:
+            paths = self.fs.ls(self.path, detail=False) if self.is_folder() else []
+        except FileNotFoundError:
+            return set()
+        # An object store may list the folder's own marker.
+        inner = (path.rstrip("/") for path in paths if path.strip("/") != self.path.strip("/"))
+        return {os.path.basename(path) for path in inner}
 
     def flush(self) -> None:
         """Makes a file's bytes, or a folder's names, outlast a power cut."""
@@ -77,7 +97,10 @@ def write_tensors(file: Location, tensors: dict[str, Tensor], metadata: dict[str
     file.fs.makedirs(folder.path, exist_ok=True)
     # An object store shows an upload only once it is complete.
     beside = folder.path if file.is_local else None
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=beside) as scratch:
+    # Named after the file, so that its next writer finds what a kill left.
+    mark = hashlib.sha256(os.fsencode(os.path.basename(file.path))).hexdigest()[:16]
+    remove_drafts(folder, mark)
+    with tempfile.TemporaryDirectory(prefix=f"{_SCRATCH}{mark}-", dir=beside) as scratch:
         draft = os.path.join(scratch, "draft")
         with open(draft, "wb"):
             mode = os.stat(draft).st_mode  # The user's umask, which safetensors ignores.
@@ -92,6 +115,13 @@ def write_tensors(file: Location, tensors: dict[str, Tensor], metadata: dict[str
             folder.flush()
         else:
             file.fs.put_file(draft, file.path)
+
+
+def remove_drafts(folder: Location, mark: str = "") -> None:
+    """Removes what killed writers left: all of it, or that of the file with `mark`."""
+    for name in folder.names() if folder.is_local else ():
+        if name.startswith(_SCRATCH + mark):
+            shutil.rmtree((folder / name).path, ignore_errors=True)
 
 
 @dataclass(frozen=True)

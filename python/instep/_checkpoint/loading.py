@@ -25,41 +25,53 @@ def load(
     *,
     model: nn.Module | None = None,
     optimizer: Optimizer | None = None,
+    alone: bool = False,
     **stateful: Any,
 ) -> dict[str, Any]:
     """Restores the given objects and the random state, in any layout. Returns the plain extras.
 
-    Pass each object under the name that it was saved by. Every replica must call it for a folder;
-    a single file is loaded by each on its own. It raises FileNotFoundError if nothing was saved,
-    and ValueError, before anything changes, if the checkpoint is damaged or does not fit.
+    Pass each object under the name that it was saved by. Every replica must call it, unless `alone`
+    is true. It raises FileNotFoundError if nothing was saved, and ValueError, before anything
+    changes, if the checkpoint is damaged or does not fit.
     """
     location, given = Location.of(path), objects.named(model, optimizer, stateful)
     for name, value in given.items():
         if not objects.is_stateful(value):
             raise TypeError(f"load: {name} has no load_state_dict. Plain values are in the result.")
     _job.ensure_joined()
-    finish(collective=False, path=str(location))
     loading = _Loading(given)
-    if location.is_file():
-        with _refusing(location):
-            loading.read([Part(location)], verified=slice(None))
+    if alone:
+        finish(collective=False, path=str(location))
+        if location.is_file():
+            loading.read_file(location)
+        else:
+            loading.read_folder(location / folder.newest(location), verified=slice(None))
         return loading.apply()
 
     meet("instep.load")
     finish(collective=True, path=str(location))
-    source = location / on_first(lambda: folder.newest(location))
-
-    def read() -> None:
-        if not source.is_folder():
-            raise OSError(f"load: the first replica's {source} cannot be seen from here.")
-        with _refusing(source):
-            own = slice(_job.ordinal(), None, _job.world_size())
-            loading.read(folder.open_parts(source), verified=own)
-
-    on_all(read)
+    if _all_have_a_file(location):
+        on_all(lambda: loading.read_file(location))
+    else:
+        source = location / on_first(lambda: folder.newest(location))
+        own = slice(_job.ordinal(), None, _job.world_size())
+        on_all(lambda: loading.read_folder(source, verified=own))
     extra = loading.apply()
     barrier()  # Threads share the host's generators, so none may draw before they are restored.
     return extra
+
+
+def _all_have_a_file(location: Location) -> bool:
+    """False if none has. Replicas may have different paths, or different disks."""
+    paths, are_files = zip(*on_all(lambda: (str(location), location.is_file())), strict=True)
+    if any(are_files) and not all(are_files):
+        # Not FileNotFoundError, which scripts take to mean that they should start afresh.
+        lacks, has = are_files.index(False), are_files.index(True)
+        raise ValueError(
+            f"Cannot load {paths[lacks]}, and nothing was changed. Replica {lacks} has no such "
+            f"file, though replica {has} has {paths[has]}. Put it where that replica can read it."
+        )
+    return all(are_files)
 
 
 @contextlib.contextmanager
@@ -78,7 +90,17 @@ class _Loading:
         self._extra: dict[str, Any] = {}
         self._restores: dict[str, Callable[[], Any]] = {}
 
-    def read(self, parts: list[Part], verified: slice) -> None:
+    def read_file(self, file: Location) -> None:
+        with _refusing(file):
+            self._read([Part(file)], verified=slice(None))
+
+    def read_folder(self, source: Location, verified: slice) -> None:
+        if not source.is_folder():
+            raise OSError(f"load: the first replica's {source} cannot be seen from here.")
+        with _refusing(source):
+            self._read(folder.open_parts(source), verified)
+
+    def _read(self, parts: list[Part], verified: slice) -> None:
         if parts[0].record.get("parts", 1) != len(parts):
             raise ValueError("It is one part of a checkpoint. Pass the folder.")
         items = parts[0].record["items"]

@@ -33,7 +33,7 @@ def write_part(file: Location, chunks: Iterable[Chunk], record: dict[str, Any]) 
     for chunk in chunks:
         key = chunk.name if chunk.is_whole else f"{chunk.name}@{list(chunk.start)}"
         tensors[key] = chunk.values
-        boxes[key] = {"name": chunk.name, "start": chunk.start, "crc32": _checksum(chunk.values)}
+        boxes[key] = {"name": chunk.name, "start": chunk.start, "crc32": checksum_of(chunk.values)}
     text = json.dumps({"version": VERSION, **record, "boxes": boxes}, allow_nan=False)
     checksum = str(zlib.crc32(text.encode()))
     write_tensors(file, tensors, {"format": "pt", "instep": text, "instep_crc32": checksum})
@@ -47,7 +47,7 @@ def check_version(version: Any, file: Location) -> None:
         )
 
 
-def _checksum(values: Tensor) -> int:
+def checksum_of(values: Tensor) -> int:
     """It covers the dtype and shape too, which are in the file's header."""
     description = f"{str(values.dtype).removeprefix('torch.')}{list(values.shape)}"
     return zlib.crc32(bytes_of(values), zlib.crc32(description.encode()))
@@ -78,7 +78,7 @@ class Part:
 
     def read(self, key: str) -> Tensor:
         values = self._tensors.read(key)
-        if _checksum(values) != self.boxes[key]["crc32"]:
+        if checksum_of(values) != self.boxes[key]["crc32"]:
             raise ValueError(f"{self.file} is damaged: {key} fails its checksum.")
         self._unverified.discard(key)
         return values

@@ -27,7 +27,8 @@ def choose(parts: Sequence[Part], objects: Mapping[str, Any]) -> dict[str, Any]:
 
     Tensor peers must draw alike, and replicas that were not peers may not have.
     """
-    states = [decode(parts[i % len(parts)].record["replica"]) for i in (_job.ordinal(), 0)]
+    saved = [part.record["replica"] for part in parts] + parts[0].record.get("other_replicas", [])
+    states = [decode(saved[i % len(saved)]) for i in (_job.ordinal(), 0)]
     return dict(states[0] if states[0]["place"] == _place(objects) else states[1])
 
 

@@ -14,9 +14,10 @@ from instep._checkpoint import folder, objects, replica
 from instep._checkpoint.background import Writing, finish
 from instep._checkpoint.encoding import Encoder, Held
 from instep._checkpoint.gathering import chunks_of, gather
-from instep._checkpoint.part import Chunk, write_part
+from instep._checkpoint.part import Chunk, checksum_of, write_part
 from instep._checkpoint.together import meet, on_all, on_first
-from instep._layout import Piece
+from instep._collectives import gather_objects
+from instep._layout import Piece, layout_of
 from instep._loader import Loader
 from instep._native import core
 from instep._tensor_file import Location, PathLike
@@ -38,8 +39,8 @@ def save(
     """Saves the model, the optimizer, the random state and `extra`, at a path or an fsspec URL.
 
     An extra with `state_dict`, such as a scheduler or a loader, is saved by its state. Others are
-    plain data and tensors, and the first replica's are kept. A save that fails or is killed leaves
-    the last one as it was.
+    plain data and tensors, and the first replica's are kept, so copies of shards are refused. A
+    save that fails or is killed leaves the last one as it was.
 
     With `writers="all"`, every replica calls it and writes its share into the folder `path`, where
     the last `keep` saves stay. With "first", every replica calls it and the first writes one file
@@ -65,6 +66,8 @@ def save(
         finish(collective=True, path=str(location))
         offers = on_all(state.collect)
         _check_same_tensors(offers)
+        if _job.world_size() > 1:
+            _check_no_loose_shards(on_all(state.checksums_of_possible_shards))
         if writers == "first":
             writing = _save_gathered(location, state)
         else:
@@ -79,12 +82,14 @@ class _State:
         self._given = given
         self.tensors: dict[str, Held] = {}
         self.record: dict[str, Any] = {}
+        self._of_models: set[str] = set()
 
     def collect(self) -> _Offer:
         encoder, names = Encoder(), objects.parameter_names(self._given)
         items = {}
         for name, value in self._given.items():
-            kind = objects.kind_of(value)
+            kind, earlier = objects.kind_of(value), set(encoder.tensors)
+            is_model = kind == "module" and next(value.parameters(), None) is not None
             if isinstance(value, Loader):
                 value = None  # Each replica keeps its own.
             elif kind == "module":
@@ -95,6 +100,8 @@ class _State:
                 value = value.state_dict()
             # The model's tensors have their plain names, for other readers of safetensors.
             items[name] = {"kind": kind, "state": encoder.encode(value, name * (name != "model"))}
+            if is_model:
+                self._of_models |= encoder.tensors.keys() - earlier
         self.tensors = encoder.tensors
         self.record = {"items": items, "replica": replica.describe(self._given)}
         return {
@@ -102,6 +109,34 @@ class _State:
             for name, held in self.tensors.items()
             if held.is_alike
         }
+
+    def checksums_of_possible_shards(self) -> dict[str, int]:
+        """A copy of a shard has no layout, so only its shape gives it away."""
+        modules = (module for module in self._given.values() if isinstance(module, nn.Module))
+        parameters = [parameter for module in modules for parameter in module.parameters()]
+        shapes = {parameter.shape for parameter in parameters if layout_of(parameter)}
+        checksums = {}
+        for name, held in self.tensors.items():
+            local = held.local
+            if name in self._of_models or held.layout.split_over or not local.dim():
+                continue
+            # Without a model, there is no telling what shapes its shards have.
+            if local.shape in shapes or (not parameters and local.is_floating_point()):
+                for chunk in chunks_of(name, held, held.layout.pieces):
+                    checksums[name] = checksum_of(chunk.values)
+        return checksums
+
+
+def _check_no_loose_shards(checksums: list[dict[str, int]]) -> None:
+    for ordinal, other in enumerate(checksums):
+        for name, checksum in checksums[0].items():
+            if other.get(name) != checksum:
+                raise ValueError(
+                    f"save: {name} differs between replicas 0 and {ordinal} and may be a copy of "
+                    "a shard, so keeping the first replica's would lose the rest. Pass the module "
+                    "or the optimizer itself, or whole tensors such as instep.full_state_dict "
+                    'gives, or save each replica\'s own with writers="each".'
+                )
 
 
 def _check_same_tensors(offers: list[_Offer]) -> None:
@@ -182,6 +217,7 @@ def _save_shares(
 def _save_gathered(file: Location, state: _State) -> Writing:
     is_first = _job.ordinal() == 0
     on_first(lambda: _check_is_no_folder(file))
+    record = state.record | {"other_replicas": gather_objects(state.record["replica"])[1:]}
     chunks = []
     for name, held in state.tensors.items():
         if is_first or held.layout.split_over:
@@ -190,7 +226,7 @@ def _save_gathered(file: Location, state: _State) -> Writing:
 
     def write(_: threading.Event) -> None:
         if is_first:
-            write_part(file, chunks, state.record)
+            write_part(file, chunks, record)
 
     return Writing(str(file), write, on_all)
 

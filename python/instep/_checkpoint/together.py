@@ -19,6 +19,8 @@ def meet(call: str) -> None:
     advice = f"Every replica must call {call}"
     if call == "instep.save":
         advice += ', or pass writers="each" to save without the others'
+    elif call == "instep.load":
+        advice += ", or pass alone=True to load without the others"
     name = torch.tensor([list(call.ljust(_LONGEST_NAME).encode())], dtype=torch.uint8, device="cpu")
     try:
         calls = [bytes(row).decode().strip() for row in all_gather(name).tolist()]
