@@ -1,5 +1,6 @@
 """The layers of instep.nn, and plans for models of one's own, against one eager device."""
 
+import contextlib
 import copy
 import math
 from collections import OrderedDict
@@ -9,12 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import instep
 from instep.nn import (
     ColumnParallelLinear,
     RowParallelLinear,
     VocabParallelEmbedding,
+    copy_to_region,
+    gather_from_region,
+    reduce_from_region,
+    scatter_to_region,
     vocab_parallel_cross_entropy,
 )
 
@@ -191,6 +197,129 @@ def test_a_norm_that_all_heads_share_gets_the_whole_gradient(frozen):
         assert_close(result, expected, rtol=1e-5, atol=1e-6)
 
 
+class Exits(nn.Module):
+    """Regions that no row layer closes. Without a group, it is the same model on one device."""
+
+    def __init__(self):
+        super().__init__()
+        self.group = None
+        self.up, self.down, self.head = nn.Linear(4, 8), nn.Linear(8, 4), nn.Linear(4, 8)
+        self.norm, self.gain = nn.RMSNorm(2), nn.Parameter(torch.randn(8))
+        self.temperature = nn.Parameter(torch.tensor(0.7))
+
+    def forward(self, x, labels):
+        def mapped(mapping, x):
+            return mapping(x, group=self.group) if self.group else x
+
+        def loss(logits):
+            if self.group:
+                return vocab_parallel_cross_entropy(logits, labels, 8, self.group)
+            return F.cross_entropy(logits, labels)
+
+        normed = self.norm(self.up(x).unflatten(-1, (-1, 2))).flatten(-2)
+        gathered = mapped(gather_from_region, normed * mapped(scatter_to_region, self.gain))
+        # Shards that are read directly have their whole gradients already.
+        x = mapped(reduce_from_region, F.linear(self.up(x) * self.temperature, self.down.weight))
+        by_hand = F.linear(mapped(copy_to_region, x), self.head.weight)
+        return gathered.sin().mean() + loss(self.head(x) * self.temperature) + loss(by_hand)
+
+
+@pytest.mark.parametrize(("shard", "frozen"), [(None, False), (None, True), ("parameters", False)])
+def test_shared_parameters_get_whole_gradients_however_a_region_ends(shard, frozen):
+    model, x, labels = Exits(), torch.randn(4, 4), torch.tensor([0, 7, 3, 4])
+    model.up.requires_grad_(not frozen)
+
+    def replica(model):
+        mesh = instep.Mesh(data=2, tensor=2)
+        instep.parallelize(model, mesh, {"up": "column", "down": "row", "head": "column"}, shard)
+        model.group = mesh["tensor"]
+        batch = (each.chunk(2)[mesh["data"].rank].to(instep.device()) for each in (x, labels))
+        model(*batch).backward()
+        return gradients(model)
+
+    results = launch(replica, model, replicas=4)
+    model(x, labels).backward()
+    assert_close(results, [eager_gradients(model)] * 4)
+
+
+def test_a_region_opened_by_hand_may_hold_plain_tensors_as_shards():
+    x, up, down = (torch.randn(4, 4, requires_grad=True) for _ in range(3))
+
+    def replica():
+        parts = x, up.chunk(2, 1)[instep.ordinal()], down.chunk(2)[instep.ordinal()]
+        own = [part.detach().to(instep.device()).requires_grad_() for part in parts]
+        reduce_from_region(copy_to_region(own[0]) @ own[1] @ own[2]).sin().sum().backward()
+        return own[0].grad, instep.all_gather(own[1].grad, 1), instep.all_gather(own[2].grad, 0)
+
+    expected = torch.autograd.grad((x @ up @ down).sin().sum(), (x, up, down))
+    assert_close(launch(replica), [expected] * 2)
+
+
+def test_own_layers_must_be_split_over_the_tensor_axis():
+    x = torch.randn(4, 4)
+
+    def replica():
+        mesh, device = instep.Mesh(data=2, tensor=2), instep.device()
+
+        def build(column, row, **options):
+            torch.xla.manual_seed(3)
+            return nn.Sequential(*(kind(4, 4, device=device, **options) for kind in (column, row)))
+
+        layers = ColumnParallelLinear, RowParallelLinear
+        for group in None, mesh["data"]:
+            with pytest.raises(ValueError, match=r'Build it with group=mesh\["tensor"\]'):
+                instep.parallelize(build(*layers, group=group), mesh)
+        plain = build(nn.Linear, nn.Linear).cpu()
+        model = instep.parallelize(build(*layers, group=mesh["tensor"]), mesh)
+        model(x.chunk(2)[mesh["data"].rank].to(device)).square().mean().backward()
+        plain(x).square().mean().backward()
+        assert_close(gradients(model), eager_gradients(plain))
+
+    launch(replica, replicas=4)
+
+
+class SequenceBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.unused = nn.LayerNorm(4), nn.LayerNorm(4)
+        self.mlp = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4), nn.Linear(4, 4))
+
+    def forward(self, x):
+        return x * self.norm.weight + checkpoint(self.mlp, self.norm(x), use_reentrant=True)
+
+
+class Penalized(nn.Module):
+    """Its block's whole parameters are also used on all the tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.block = SequenceBlock()
+
+    def forward(self, x):
+        penalty = self.block.norm.weight.square().sum() + self.block.mlp[2].bias.square().sum()
+        return self.block.norm(self.block(x)).sin().mean() + penalty
+
+
+@pytest.mark.parametrize("shard", [None, "optimizer", "parameters"])
+def test_sequence_parallelism_sums_only_the_blocks_part_of_a_gradient(shard):
+    model, xs = Penalized(), torch.randn(2, 2, 4, 4)
+
+    def replica(model):
+        mesh = instep.Mesh(data=2, tensor=2)
+        plan = {"mlp.1": "column", "mlp.2": "row", "block": "block"}
+        instep.parallelize(model, mesh, plan, shard, sequence_parallel=True)
+        for x, context in zip(xs, (instep.no_sync(model), contextlib.nullcontext()), strict=True):
+            with context:
+                model(x.chunk(2)[mesh["data"].rank].to(instep.device())).backward()
+        assert model.block.unused.weight.grad is None
+        return gradients(model)
+
+    results = launch(replica, model, replicas=4)
+    for x in xs:
+        model(x).backward()
+    assert_close(results, [eager_gradients(model)] * 4)
+
+
 def test_a_frozen_model_needs_no_gradient():
     def replica(model):
         instep.parallelize(model, instep.Mesh(tensor=2), {"0": "column", "2": "row"})
@@ -235,6 +364,21 @@ def test_dropout_differs_exactly_where_activations_do(by_sequence):
         assert masks[0] == masks[1] != masks[2] == masks[3]
     for masks in (inside, between) if by_sequence else (inside,):
         assert len(set(masks)) == 4
+
+
+def test_dropout_follows_the_region_mappings():
+    def replica():
+        x = torch.ones(64, device=instep.device())
+        column = ColumnParallelLinear(64, 64, device=x.device)
+        torch.xla.manual_seed(3)
+        steps = (
+            lambda: gather_from_region(column(x)),
+            lambda: scatter_to_region(x),
+            lambda: reduce_from_region(column(x)),
+        )
+        return [(F.dropout(step()) != 0).tolist() for step in steps]
+
+    assert [a == b for a, b in zip(*launch(replica), strict=True)] == [True, False, True]
 
 
 def test_an_overflow_in_one_shard_skips_the_step_everywhere():

@@ -111,6 +111,7 @@ def adapters(weights):
     ("family", "dtype", "data", "tensor", "options"),
     [
         ("gpt2", torch.float32, 1, 2, {}),
+        ("gpt2", torch.float32, 2, 2, {}),
         ("llama", torch.float32, 2, 2, {"sequence_parallel": True, "shard": "optimizer"}),
         ("llama", torch.bfloat16, 2, 2, {"shard": "parameters"}),
     ],
@@ -140,6 +141,34 @@ def test_lora_trains_and_saves_its_adapters_alone(
     error = 1e-4 if dtype == torch.float32 else 2**-5
     torch.testing.assert_close(history, expected, atol=0, rtol=error)
     assert (moved - wanted).norm() < error * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("gpt2", {}), ("llama", {"shard": "parameters", "sequence_parallel": True})],
+)
+def test_a_meta_model_loads_its_shards(family, options, tmp_path):
+    eager, ids = build(family), batches()[0]
+    eager.save_pretrained(tmp_path)
+
+    def step(model, ids):
+        model(ids, labels=ids).loss.backward()
+        torch.optim.SGD(model.parameters(), 0.5).step()
+
+    def replica(model):
+        mesh = instep.Mesh(data=2, tensor=2)
+        instep.parallelize(model, mesh, weights=tmp_path, **options)
+        torch.testing.assert_close(
+            instep.full_state_dict(model), eager.state_dict(), atol=0, rtol=0
+        )
+        step(model, ids.chunk(2)[mesh["data"].rank].to(instep.device()))
+        return instep.full_state_dict(model)
+
+    with torch.device("meta"):
+        model = build(family)
+    results = instep.launch(replica, (model,), replicas=4, threads=True)
+    step(eager, ids)
+    torch.testing.assert_close(results, [eager.state_dict()] * 4, atol=1e-4, rtol=0)
 
 
 def gradients_with_dropout(model, by_sequence):

@@ -12,12 +12,13 @@ from instep._collectives import (
     permute,
     reduce_scatter,
 )
+from instep._comparison import assert_replicas_equal
 from instep._job import device, metrics, ordinal, sync, world_size
 from instep._launch import launch
 from instep._loader import loader
 from instep._mesh import Mesh
 from instep._native import VERSION as __version__  # noqa: N811
-from instep._parallel import assert_replicas_equal, clip_grad_norm_, no_sync, parallelize
+from instep._parallel import clip_grad_norm_, no_sync, parallelize
 from instep._preemption import preempted
 from instep._report import ReplicaError
 

@@ -1,10 +1,8 @@
 """Spreads a model over a mesh."""
 
 import contextlib
-import hashlib
-import itertools
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +10,8 @@ from torch import Tensor, nn
 
 from instep import _device_module, _job
 from instep._batch_norm import synchronize_batch_norms
-from instep._collectives import GroupLike, broadcast, gather_objects, ordinals_of
+from instep._collectives import broadcast
+from instep._comparison import check_built_alike, named_state
 from instep._layout import layout_of
 from instep._mesh import Group, Mesh, group_along
 from instep._native import core
@@ -81,7 +80,7 @@ def parallelize(
         getattr(module, "_instep_is_split", False) for module in model.modules()
     ):
         raise ValueError("This model, or a part of it, is already parallel. Call parallelize once.")
-    for name, value in _named_state(model):
+    for name, value in named_state(model):
         if nn.parameter.is_lazy(value) or (value.is_meta and weights is None):
             raise ValueError(
                 f"parallelize: {name} has no values yet. Load or initialize it first, "
@@ -104,7 +103,6 @@ def parallelize(
     if weights is not None:
         load_weights(model, weights)
     # Hooks come last, since loading gives the parameters new tensors.
-    splitter.sum_partial_gradients()
     if data.size > 1:
         Reducer(whole, data)
     if shard is not None:
@@ -142,56 +140,10 @@ def clip_grad_norm_(
     return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
 
 
-def assert_replicas_equal(model: nn.Module, group: GroupLike = None) -> None:
-    """Raises AssertionError, on every member, naming the first tensor whose bits differ.
-
-    A shard is compared with those that hold the same part.
-    """
-    digests = [(name, _digest(tensor), _part(tensor)) for name, tensor in _named_state(model)]
-    if difference := _first_difference(digests, group):
-        raise AssertionError(f"The replicas differ: {difference}.")
-
-
-def _named_state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    return itertools.chain(model.named_parameters(), model.named_buffers())
-
-
-def _describe(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-
-
-def _digest(tensor: Tensor) -> str:
-    data = tensor.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
-    return f"{_describe(tensor)} with digest {hashlib.sha256(data.data).hexdigest()[:12]}"
-
-
-def _part(tensor: Tensor) -> Hashable:
-    layout = layout_of(tensor)
-    return layout and layout.pieces
-
-
-def _first_difference(facts: list[tuple[str, str, Hashable]], group: GroupLike) -> str | None:
-    """Each fact is a tensor's name, its description, and the part of it that is described."""
-    ordinals = ordinals_of(group) or range(_job.world_size())
-    everyones = gather_objects(facts, group)
-    for row in itertools.zip_longest(*everyones, fillvalue=("a tensor", "missing", None)):
-        firsts: dict[Hashable, tuple[int, str, str]] = {}
-        for ordinal, (name, fact, part) in zip(ordinals, row, strict=True):
-            first, first_name, first_fact = firsts.setdefault(part, (ordinal, name, fact))
-            if (name, fact) != (first_name, first_fact):
-                return (
-                    f"{first_name} is {first_fact} on replica {first}, "
-                    f"and {name} is {fact} on replica {ordinal}"
-                )
-    return None
-
-
 @torch.no_grad()
 def _equalize(model: nn.Module, group: Group) -> None:
-    named = list(_named_state(model))
-    if difference := _first_difference([(name, _describe(x), None) for name, x in named], group):
-        raise ValueError(f"parallelize: the replicas built different models: {difference}.")
-    tensors = [tensor for _, tensor in named if not tensor.is_meta and not _is_split(tensor, group)]
+    check_built_alike(model, group)
+    tensors = [x for _, x in named_state(model) if not x.is_meta and not _is_split(x, group)]
     on_device = [tensor for tensor in tensors if not tensor.is_cpu]
     # The host's go one at a time, so that it never holds the model twice.
     for batch in [on_device, *([tensor] for tensor in tensors if tensor.is_cpu)]:

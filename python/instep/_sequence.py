@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from instep._layout import layout_of
 from instep._mesh import Group
 from instep._native import core
 
@@ -21,6 +22,11 @@ class SequenceSplit:
         self._first, self._group = blocks[0], group
         blocks[0].register_forward_pre_hook(self._scatter, with_kwargs=True)
         blocks[-1].register_forward_hook(self._gather)
+        self._running_blocks = 0
+        for block in blocks:
+            # Its modules too: sharded state may gather for each, and a checkpoint call one alone.
+            for module in block.modules():
+                self._sum_gradients_in(module, is_block=module is block)
 
     def gather_for(self, module: nn.Module) -> None:
         module.register_forward_pre_hook(self._gather_input, with_kwargs=True)
@@ -29,11 +35,44 @@ class SequenceSplit:
         return functools.partial(self._tokens, when_split)
 
     def __reduce__(self) -> NoReturn:
-        # A copy would lose the hooks that sum its gradients.
+        # A copy would lose the wrappers that sum its gradients.
         raise TypeError(
             "A sequence-parallel model cannot be copied or pickled. Use instep.save or "
             "instep.full_state_dict, or copy it before parallelize and parallelize each copy."
         )
+
+    def _sum_gradients_in(self, module: nn.Module, is_block: bool) -> None:
+        """A whole parameter sees only this rank's tokens here. Its other uses are complete."""
+        call = module._call_impl
+        slots: list[tuple[dict[str, Any], str]] = [
+            (owner._parameters, name)
+            for owner in module.modules()
+            for name, parameter in owner._parameters.items()
+            if parameter is not None and not layout_of(parameter)
+        ]
+
+        def call_with_copies(*args: Any, **kwargs: Any) -> Any:
+            is_recomputed = torch._C._current_graph_task_id() >= 0
+            if not torch.is_grad_enabled() or not (
+                is_block or self._running_blocks or is_recomputed
+            ):
+                return call(*args, **kwargs)
+            held = [
+                (table, name, table[name]) for table, name in slots if _needs_sum(table.get(name))
+            ]
+            self._running_blocks += is_block
+            try:
+                for table, name, parameter in held:
+                    table[name] = core.copy_to_region(parameter, self._group.ordinals)
+                    table[name]._instep_is_summed = True
+                return call(*args, **kwargs)
+            finally:
+                self._running_blocks -= is_block
+                for table, name, parameter in held:
+                    table[name] = parameter
+
+        if slots:
+            module._call_impl = call_with_copies  # type: ignore[method-assign]
 
     def _tokens(self, when_split: core.Tokens) -> core.Tokens:
         return when_split if self._is_on() else core.Tokens.ALL
@@ -71,6 +110,13 @@ class SequenceSplit:
         if isinstance(output, Tensor):
             return core.gather_from_region(output, _DIM, self._group.ordinals)
         return (core.gather_from_region(output[0], _DIM, self._group.ordinals), *output[1:])
+
+
+def _needs_sum(parameter: Tensor | None) -> bool:
+    """A shard on the data axis waits for the module that gathers it."""
+    if parameter is None or not parameter.requires_grad:
+        return False
+    return not layout_of(parameter) and not hasattr(parameter, "_instep_is_summed")
 
 
 def _with_tokens(change: Callable[[Tensor], Tensor], args: Any, kwargs: Any) -> _Call:

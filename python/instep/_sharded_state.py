@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from instep._layout import Layout, Piece, layout_of, set_layout
+from instep._cutting import keep_share
+from instep._layout import layout_of, set_layout
 from instep._mesh import Group
 from instep._native import core
 
@@ -37,7 +38,7 @@ class State(core.ShardedState):
         self._keeps_whole = keeps_whole
         self._tensor_layouts = [layout_of(parameter) for parameter in parameters]
         for parameter, dim in zip(parameters, dims, strict=True):
-            _keep_own_part(parameter, dim, group)
+            keep_share(parameter, dim, group)
             parameter._instep_state = self  # type: ignore[attr-defined]
 
     def reduce(self) -> None:
@@ -114,7 +115,6 @@ def check_kind(kind: str | None) -> None:
 
 def shard_state(model: nn.Module, group: Group, kind: str) -> list[nn.Parameter]:
     """Turns parameters into shards, in place. Returns those that it leaves whole."""
-    check_kind(kind)
     keeps_whole = kind == "optimizer"
 
     def gains(parameter: nn.Parameter) -> bool:
@@ -193,36 +193,3 @@ def _dim_to_cut(shape: torch.Size, parts: int) -> int:
         if -length % parts * 16 <= length:
             return dim
     return shape.index(max(shape))
-
-
-@torch.no_grad()
-def _keep_own_part(parameter: nn.Parameter, dim: int, group: Group) -> None:
-    shape = tuple(parameter.shape)
-    size = -(-shape[dim] // group.size)
-    begin, end = (min(rank * size, shape[dim]) for rank in (group.rank, group.rank + 1))
-    origin = (0,) * len(shape)
-    layout = layout_of(parameter) or Layout(shape, (Piece(origin, origin, shape),), ())
-    pieces = tuple(part for piece in layout.pieces if (part := _clip(piece, dim, begin, end)))
-
-    padding = (0, 0) * (len(shape) - 1 - dim) + (0, size - (end - begin))
-    shard = nn.functional.pad(parameter.narrow(dim, begin, end - begin), padding)
-    parameter.grad = None
-    parameter.data = shard.contiguous()
-    set_layout(parameter, Layout(layout.whole_shape, pieces, (*layout.split_over, group)))
-
-
-def _clip(piece: Piece, dim: int, begin: int, end: int) -> Piece | None:
-    """What of `piece` lies in local[begin:end] along `dim`."""
-    local = piece.local_start[dim]
-    first, last = max(local, begin), min(local + piece.shape[dim], end)
-    if first >= last:
-        return None
-
-    def replaced(values: tuple[int, ...], value: int) -> tuple[int, ...]:
-        return (*values[:dim], value, *values[dim + 1 :])
-
-    return Piece(
-        replaced(piece.start, piece.start[dim] + first - local),
-        replaced(piece.local_start, first - begin),
-        replaced(piece.shape, last - first),
-    )

@@ -4,14 +4,15 @@ These serve both the layers of `instep.nn` and a plain model's own, which keep t
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from instep._layout import Layout, Piece, layout_of, set_layout
+from instep import _job
+from instep._cutting import keep_share
+from instep._layout import layout_of, set_layout
 from instep._logits import SplitLogits
 from instep._mesh import Group
 from instep._native import core
@@ -116,6 +117,14 @@ def _refuse_late_adapter(_parent: nn.Module, name: str, child: nn.Module | None)
         raise ValueError("This layer is already split. Add adapters before parallelize.")
 
 
+def _is_shard(parameter: Tensor, ordinals: Sequence[int]) -> bool:
+    layout, members = layout_of(parameter), set(ordinals or range(_job.world_size()))
+    return layout is not None and any(set(each.ordinals) == members for each in layout.split_over)
+
+
+core.recognize_shards_by(_is_shard)
+
+
 def is_linear(module: nn.Module) -> bool:
     """A subclass with a forward pass of its own is not: splitting would replace that."""
     return type(module).forward is nn.Linear.forward or output_dim(module) == 1
@@ -135,31 +144,7 @@ def check_divides(what: str, count: int, unit: str, group: Group) -> None:
         )
 
 
-@torch.no_grad()
 def cut(parameter: Tensor, dim: int, group: Group, parts: int = 1) -> None:
-    """Keeps this rank's share of each of `parts` equal parts along `dim`, padded with zeros."""
-    if group.size == 1 or layout_of(parameter):  # A tied weight is cut once.
-        return
-
-    def along(value: int, others: tuple[int, ...]) -> tuple[int, ...]:
-        return (*others[:dim], value, *others[dim + 1 :])
-
-    shape, origin = tuple(parameter.shape), (0,) * parameter.dim()
-    part = shape[dim] // parts
-    share = -(-part // group.size)
-    start = min(group.rank * share, part)
-    held = min(share, part - start)
-    pieces = tuple(
-        Piece(along(i * part + start, origin), along(i * share, origin), along(held, shape))
-        for i in range(parts if held else 0)
-    )
-    # On the host, so that no replica's program differs from another's by an offset.
-    whole = parameter.detach() if parameter.is_meta else parameter.detach().cpu()
-    local = whole.new_zeros(along(parts * share, shape))
-    for piece in pieces:
-        local.narrow(dim, piece.local_start[dim], held).copy_(
-            whole.narrow(dim, piece.start[dim], held)
-        )
-    parameter.grad = None
-    parameter.data = local.to(parameter.device)
-    set_layout(parameter, Layout(shape, pieces, (group,)))
+    if group.size > 1 and not layout_of(parameter):  # A tied weight is cut once.
+        # On the host, so that no replica's program differs from another's by an offset.
+        keep_share(parameter, dim, group, parts, on_host=True)

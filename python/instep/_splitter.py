@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from instep._layout import layout_of
 from instep._mesh import Group
@@ -49,7 +49,6 @@ class Splitter:
         self._check_features()
         self._check_ties()
         self._check_own_layers()
-        self._partial: list[nn.Parameter] = []
         if group.size > 1 and not self._layers and not any(map(layout_of, model.parameters())):
             raise ValueError(
                 f"parallelize has no plan for a {type(model).__name__}, so the tensor axis would "
@@ -73,14 +72,6 @@ class Splitter:
         self._model.register_forward_hook(
             functools.partial(_draw_alike, self._group), always_call=True
         )
-
-    def sum_partial_gradients(self) -> None:
-        """Of whole parameters that see only this rank's tokens."""
-        hook = functools.partial(_sum_over, self._group)
-        for parameter in self._partial:
-            was_trained = parameter.requires_grad  # A frozen one may be thawed later.
-            parameter.requires_grad_().register_hook(hook)
-            parameter.requires_grad_(was_trained)
 
     def _layer(self, name: str, style: str) -> Column | Row | Embedding:
         module: Any = self._modules[name]
@@ -210,8 +201,6 @@ class Splitter:
                     is_gathered = _is_within(name, gathering)
                     tokens = core.Tokens.GATHERED if is_gathered else core.Tokens.OWN
                     module.forward.tokens = sequence.tokens(tokens)
-            parameters = nn.ModuleList(blocks).parameters()
-            self._partial += [each for each in parameters if not layout_of(each)]
 
 
 def _sizes(module: nn.Module, names: tuple[str, ...]) -> dict[str, int]:
@@ -220,10 +209,6 @@ def _sizes(module: nn.Module, names: tuple[str, ...]) -> dict[str, int]:
 
 def _is_within(name: str, ancestors: list[str]) -> bool:
     return any(name.startswith(f"{ancestor}.") for ancestor in ancestors)
-
-
-def _sum_over(group: Group, grad: Tensor) -> Tensor:
-    return core.reduce_from_region(grad, group.ordinals)
 
 
 def _draw_alike(group: Group, *_hook_arguments: Any) -> None:

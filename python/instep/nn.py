@@ -122,17 +122,25 @@ def copy_to_region(x: Tensor, group: GroupLike = None) -> Tensor:
 
 def reduce_from_region(x: Tensor, group: GroupLike = None) -> Tensor:
     """The sum of all ranks' `x`. The gradient passes through."""
-    return core.reduce_from_region(x, ordinals_of(group))
+    return core.reduce_from_region(_leaving(x, group), ordinals_of(group))
 
 
 def scatter_to_region(x: Tensor, dim: int = -1, group: GroupLike = None) -> Tensor:
     """This rank's part of `x` along `dim`. The gradient is gathered."""
-    return core.scatter_to_region(x, dim, ordinals_of(group))
+    part = core.scatter_to_region(x, dim, ordinals_of(group))
+    core.draw_apart(True, ordinals_of(group))
+    return part
 
 
 def gather_from_region(x: Tensor, dim: int = -1, group: GroupLike = None) -> Tensor:
     """All ranks' `x` along `dim`. The gradient is this rank's part."""
-    return core.gather_from_region(x, dim, ordinals_of(group))
+    return core.gather_from_region(_leaving(x, group), dim, ordinals_of(group))
+
+
+def _leaving(x: Tensor, group: GroupLike) -> Tensor:
+    """What follows is whole, so dropout must agree again."""
+    core.draw_apart(False, ordinals_of(group))
+    return core.leaving_region(x, ordinals_of(group))
 
 
 def _group(group: GroupLike) -> Group:

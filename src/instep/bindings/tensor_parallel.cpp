@@ -1,6 +1,9 @@
+#include <pybind11/functional.h>
+
 #include "instep/bindings/bindings.h"
 #include "instep/parallel/layers.h"
 #include "instep/parallel/norm.h"
+#include "instep/parallel/partial_gradients.h"
 #include "instep/parallel/regions.h"
 
 namespace instep::bindings {
@@ -15,6 +18,8 @@ void bind_tensor_parallelism(pybind11::module_& module) {
   module.def("reduce_from_region", unlocked(parallel::reduce_from_region));
   module.def("scatter_to_region", unlocked(parallel::scatter_to_region));
   module.def("gather_from_region", unlocked(parallel::gather_from_region));
+  module.def("leaving_region", unlocked(parallel::leaving_region));
+  module.def("recognize_shards_by", parallel::recognize_shards_by);
   module.def("draw_apart", unlocked(parallel::draw_apart));
   module.def("column_linear", unlocked(parallel::column_linear));
   module.def("row_linear", unlocked(parallel::row_linear));

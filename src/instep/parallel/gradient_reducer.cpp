@@ -1,14 +1,13 @@
 #include "instep/parallel/gradient_reducer.h"
 
-#include <algorithm>
 #include <map>
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include "instep/collective/run.h"
+#include "instep/parallel/usage.h"
 
 namespace instep::parallel {
 
@@ -104,16 +103,13 @@ void GradientReducer::average() {
   const Tensors trained = trained_parameters();
   if (trained.empty()) return;
 
-  // A parameter that no replica used must keep no gradient, or the optimizer would decay it. So a
-  // flag for each travels with the gradients, and a replica that lacks one reads them.
-  const at::Tensor used = at::empty({std::ssize(trained)}, at::kFloat);
   Tensors sent;
-  for (const at::Tensor& parameter : trained) {
-    const at::Tensor& grad = parameter.grad();
-    used.data_ptr<float>()[sent.size()] = grad.defined() ? 1 : 0;
-    sent.push_back(grad.defined() ? grad : at::zeros_like(parameter));
+  for (const at::Tensor& parameter : trained) sent.push_back(parameter.grad());
+  Usage usage(sent);
+  for (size_t i = 0; i < trained.size(); ++i) {
+    if (!sent[i].defined()) sent[i] = at::zeros_like(trained[i]);
   }
-  sent.push_back(used.to(trained[0].device()));
+  sent.push_back(usage.flags().to(trained[0].device()));
   const Tensors means =
       collective::run({.name = "the reduction of gradients of model " + std::to_string(serial_),
                        .kind = collective::Kind::kAllReduce,
@@ -122,12 +118,9 @@ void GradientReducer::average() {
                       sent);
   for (size_t i = 0; i < trained.size(); ++i) sent[i].copy_(means[i]);
 
-  if (std::ranges::all_of(trained,
-                          [](const at::Tensor& parameter) { return parameter.grad().defined(); }))
-    return;
-  used.copy_(means.back());
+  usage.merge(means.back());
   for (size_t i = 0; i < trained.size(); ++i) {
-    if (used.data_ptr<float>()[i] > 0) trained[i].mutable_grad() = sent[i];
+    if (usage.is_used(i)) trained[i].mutable_grad() = sent[i];
   }
 }
 

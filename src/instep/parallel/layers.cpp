@@ -60,8 +60,7 @@ at::Tensor row_linear(const at::Tensor& x, const at::Tensor& weight,
                     "(\"row_scatter\" in a plan).");
   at::Tensor y;
   if (tokens == Tokens::kAll) {
-    const bool is_frozen = settle(x, group) == Side::kInsideFrozen;
-    y = reduce_from_region(at::linear(is_frozen ? x.detach() : x, weight), group);
+    y = reduce_from_region(at::linear(leaving_region(x, group), weight), group);
   } else {
     y = collective::reduce_scatter({at::linear(x, weight)}, kSequenceDim, Reduce::kSum, group)[0];
   }
@@ -113,7 +112,8 @@ at::Tensor vocabulary_cross_entropy(const at::Tensor& logits, const at::Tensor& 
     return vocabulary % ranks == 0 ? x : x.masked_fill(is_padding, value);
   };
   const at::Tensor scores =
-      with_padding(logits.reshape({target.numel(), classes})
+      with_padding(leaving_region(logits, group)
+                       .reshape({target.numel(), classes})
                        .to(c10::promoteTypes(logits.scalar_type(), at::kFloat)),
                    -std::numeric_limits<double>::infinity());
 

@@ -1,5 +1,6 @@
 #include "instep/parallel/partial_gradients.h"
 
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include "instep/parallel/regions.h"
@@ -42,27 +43,53 @@ Mark* mark_of(Node& node) {
   return nullptr;
 }
 
-Side side_of(Node& node, const Group& group) {
-  if (const Mark* known = mark_of(node)) return known->side;
-  if (node.num_outputs() == 0) return Side::kOutside;  // A leaf, which outlives this pass.
+ShardTest& shard_test() {
+  static auto* test = new ShardTest;  // It may hold a Python object, so it is never destroyed.
+  return *test;
+}
+
+Side side_of(const torch::autograd::Edge& result, const Group& group) {
+  Node& node = *result.function;
+  if (const Mark* known = mark_of(node)) {
+    return known->side == Side::kParameters ? side_of(node.next_edge(result.input_nr), group)
+                                            : known->side;
+  }
+  if (node.num_outputs() == 0) {  // A leaf, which outlives this pass.
+    const auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(&node);
+    return leaf && shard_test() && shard_test()(leaf->variable, group) ? Side::kOwn
+                                                                       : Side::kOutside;
+  }
 
   std::vector<size_t> outside;
   bool inside = false;
+  bool own = false;
   bool trained = false;
   for (size_t edge = 0; edge < node.num_outputs(); ++edge) {
     if (!node.next_edge(edge).is_valid()) continue;
-    const Side side = side_of(*node.next_edge(edge).function, group);
+    const Side side = side_of(node.next_edge(edge), group);
     if (side == Side::kOutside) outside.push_back(edge);
-    inside |= side != Side::kOutside;
+    inside |= side == Side::kInside || side == Side::kInsideFrozen;
+    own |= side == Side::kOwn;
     trained |= side != Side::kInsideFrozen;
   }
-  if (!inside) outside.clear();
-  const Side side = !inside ? Side::kOutside : trained ? Side::kInside : Side::kInsideFrozen;
+  Side side = trained ? Side::kInside : Side::kInsideFrozen;
+  if (!inside) {
+    outside.clear();
+    side = own ? Side::kOwn : Side::kOutside;
+  }
   node.add_post_hook(std::make_unique<Mark>(side, std::move(outside), group));
   return side;
 }
 
+// Where `x` lies: inside if anything that it was computed from does. It arranges the sums.
+Side settle(const at::Tensor& x, const Group& group) {
+  if (!c10::GradMode::is_enabled() || !x.grad_fn()) return Side::kOutside;
+  return side_of(torch::autograd::impl::gradient_edge(x), group);
+}
+
 }  // namespace
+
+void recognize_shards_by(ShardTest test) { shard_test() = std::move(test); }
 
 void mark(const at::Tensor& x, Side side) {
   if (x.grad_fn()) x.grad_fn()->add_post_hook(std::make_unique<Mark>(side));
@@ -96,8 +123,8 @@ at::Tensor brought_inside(const at::Tensor& x, const Group& group) {
   return copy;
 }
 
-Side settle(const at::Tensor& x, const Group& group) {
-  return c10::GradMode::is_enabled() && x.grad_fn() ? side_of(*x.grad_fn(), group) : Side::kOutside;
+at::Tensor leaving_region(const at::Tensor& x, const Group& group) {
+  return settle(x, group) == Side::kInsideFrozen ? x.detach() : x;
 }
 
 }  // namespace instep::parallel

@@ -63,8 +63,7 @@ Group resolved(const at::Tensor& x, const Group& group, std::string_view call) {
 at::Tensor mapped(const at::Tensor& x, Map map, int64_t dim, const Group& group) {
   if (group.size() == 1) return x;
   at::Tensor y = Mapping::apply(x, map, dim, group);
-  // Only a copy's consumers may hand back part of a gradient: it is what sums them.
-  mark(y, map == Map::kCopy ? Side::kInside : Side::kOutside);
+  mark(y, map == Map::kCopy || map == Map::kScatter ? Side::kOwn : Side::kOutside);
   return y;
 }
 

@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include "instep/device/storage.h"
+#include "instep/parallel/partial_gradients.h"
 
 namespace instep::parallel {
 
@@ -111,6 +112,7 @@ void attach(Visit& visit) {
   }
   if (trained->visit.shards.empty()) return;
   const Tensors attached = Attach::apply(at::TensorList(trained->visit.shards), trained);
+  mark(attached[0], Side::kParameters);
   for (size_t i = 0, next = 0; i < visit.shards.size(); ++i) {
     if (visit.shards[i].requires_grad()) visit.wholes[i] = attached[next++];
   }

@@ -1,13 +1,11 @@
 #include "instep/parallel/shards.h"
 
-#include <algorithm>
-
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
 #include "instep/collective/run.h"
+#include "instep/parallel/usage.h"
 
 namespace instep::parallel {
 
@@ -54,28 +52,24 @@ Tensors Bundle::gather(const Tensors& shards, const at::Tensor& after) const {
 Tensors Bundle::scatter(const Tensors& grads, const Tensors& shards) const {
   const c10::NoGradGuard no_grad;
   const int64_t replicas = std::ssize(group);
-  // A parameter that no replica used must keep no gradient, or the optimizer would decay it. So a
-  // flag for each travels with the gradients, and a replica that lacks one reads them.
-  const at::Tensor used = at::empty({std::ssize(grads)}, at::kFloat);
+  Usage usage(grads);
   Tensors sent;
   for (size_t i = 0; i < grads.size(); ++i) {
-    used.data_ptr<float>()[i] = grads[i].defined() ? 1 : 0;
     std::vector<int64_t> shape = shards[i].movedim(cuts[i].dim, 0).sizes().vec();
     shape[0] *= replicas;
     sent.push_back(grads[i].defined() ? padded_rows(grads[i], cuts[i], shape[0])
                                       : at::zeros(shape, shards[i].options()));
   }
-  sent.push_back(used.repeat({replicas}).to(shards[0].device()));
+  sent.push_back(usage.flags().repeat({replicas}).to(shards[0].device()));
   Tensors parts = collective::run({.name = "the reduction of the gradients of " + name,
                                    .kind = Kind::kReduceScatter,
                                    .op = collective::Reduce::kMean,
                                    .group = group},
                                   sent);
-  if (!std::ranges::all_of(grads, &at::Tensor::defined)) used.copy_(parts.back());
+  usage.merge(parts.back());
   parts.pop_back();
   for (size_t i = 0; i < parts.size(); ++i) {
-    const bool is_used = used.data_ptr<float>()[i] > 0;
-    parts[i] = is_used ? parts[i].movedim(0, cuts[i].dim).contiguous() : at::Tensor();
+    parts[i] = usage.is_used(i) ? parts[i].movedim(0, cuts[i].dim).contiguous() : at::Tensor();
   }
   return parts;
 }
