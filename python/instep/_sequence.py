@@ -43,7 +43,7 @@ class SequenceSplit:
 
     def _sum_gradients_in(self, module: nn.Module, is_block: bool) -> None:
         """A whole parameter sees only this rank's tokens here. Its other uses are complete."""
-        call = module._call_impl
+        call: Callable[..., Any] = module._call_impl
         slots: list[tuple[dict[str, Any], str]] = [
             (owner._parameters, name)
             for owner in module.modules()
