@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import instep
 from checkpoint_support import Net, Run, assert_same, on_threads
-from instep._preemption import listening
 from support import INSTEP, ROOT, Job, write_script
 
 LAYOUTS = [(1, 2, None), (2, 1, "optimizer"), (2, 2, "parameters")]
@@ -145,8 +144,7 @@ def test_threads_agree_on_a_sigterm():
             time.sleep(0.5)  # For the main thread to run the handler.
         return before, instep.preempted()
 
-    with listening():
-        assert on_threads(2, ask_twice) == [(False, True)] * 2
+    assert on_threads(2, ask_twice) == [(False, True)] * 2
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 

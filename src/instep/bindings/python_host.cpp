@@ -23,8 +23,7 @@ class PythonHost final : public Host {
   Line user_line() override {
     if (!Py_IsInitialized()) return unknown_line();
     const py::gil_scoped_acquire lock;
-    py::object frame =
-        py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
     if (const Line line = first_user_line(frame)) return line;
     // Autograd's own thread has no frames. The line that called backward() is the one to name.
     if (const Line line = first_user_line(current_frames_().attr("get")(main_thread_))) return line;

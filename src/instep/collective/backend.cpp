@@ -118,7 +118,7 @@ class Backend final : public c10d::Backend {
       check_one_each(outputs.at(i), "all_gather");
       all.insert(all.end(), outputs[i].begin(), outputs[i].end());
       if (!are_alike(outputs[i])) {
-        swap("all_gather", Tensors(size_, inputs[i]), outputs[i]);
+        trade("all_gather", Tensors(size_, inputs[i]), outputs[i]);
         continue;
       }
       check_fits(outputs[i][0], inputs[i], inputs[i].numel(), "all_gather");
@@ -193,13 +193,13 @@ class Backend final : public c10d::Backend {
       return x.detach().split_with_sizes(sizes.empty() ? std::vector(size_, x.size(0) / size_)
                                                        : sizes);
     };
-    swap("all_to_all_single", split(input, input_sizes), split(output, output_sizes));
+    trade("all_to_all_single", split(input, input_sizes), split(output, output_sizes));
     return done({output});
   }
 
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
                    const c10d::AllToAllOptions& /*options*/) override {
-    swap("all_to_all", inputs, outputs);
+    trade("all_to_all", inputs, outputs);
     return done(outputs);
   }
 
@@ -277,7 +277,7 @@ class Backend final : public c10d::Backend {
   }
 
   // An all-to-all whose parts may differ in size.
-  void swap(std::string name, const Tensors& sent, const Tensors& received) const {
+  void trade(std::string name, const Tensors& sent, const Tensors& received) const {
     agree(name, sent.at(0));
     Messages messages(std::move(name));
     send_to_each(messages, sent);

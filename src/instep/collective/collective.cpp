@@ -12,7 +12,7 @@ constexpr std::array<std::string_view, 8> kReduceNames{"sum", "mean", "product",
                                                        "max", "and",  "or",      "xor"};
 
 std::string describe_types(const std::vector<hlo::Type>& types) {
-  const std::string each = join(types, ", ", [](const hlo::Type& type) {
+  std::string each = join(types, ", ", [](const hlo::Type& type) {
     return text(c10::getDtypeNames(lower::scalar_type_of(type.dtype)).first, "[", join(type.shape),
                 "]");
   });

@@ -11,10 +11,10 @@ Messages::Messages(std::string name)
     : collective_{.name = std::move(name), .kind = Kind::kExchange, .line = host().user_line()} {}
 
 at::Tensor Messages::admit(const at::Tensor& tensor) {
-  TORCH_CHECK_VALUE(device_.value_or(tensor.device()) == tensor.device(), name(),
-                    ": the tensors are on both ", *device_, " and ", tensor.device(),
-                    ". Put them all on one device.");
-  device_ = tensor.device();
+  const c10::Device first = device_.value_or(tensor.device());
+  TORCH_CHECK_VALUE(first == tensor.device(), name(), ": the tensors are on both ", first, " and ",
+                    tensor.device(), ". Put them all on one device.");
+  device_ = first;
   return as_plain(tensor.detach());
 }
 

@@ -84,7 +84,7 @@ void check_reduction(const Collective& collective, const at::Tensor& x) {
   };
   refuse_unless(op != Reduce::kMean || !is_whole, "Convert to a float first, or use \"sum\".");
   refuse_unless(op < Reduce::kAnd || is_whole, "It takes bools and integers.");
-  refuse_unless(!x.is_complex() || op <= Reduce::kMean, "Use \"sum\" or \"mean\".");
+  refuse_unless(!x.is_complex() || op <= Reduce::kMean, R"(Use "sum" or "mean".)");
   refuse_unless(x.is_complex() || lower::find_dtype(x.scalar_type()),
                 "Convert to a wider float first.");
 }
@@ -97,7 +97,7 @@ at::Tensor as_dtype(const at::Tensor& plain, at::ScalarType dtype) {
 }  // namespace
 
 at::Tensor as_plain(const at::Tensor& x) {
-  const at::Tensor resolved = x.resolve_conj().resolve_neg();
+  at::Tensor resolved = x.resolve_conj().resolve_neg();
   if (lower::find_dtype(x.scalar_type())) return resolved;
   return x.is_complex() ? at::view_as_real(resolved) : resolved.view(at::kByte);
 }

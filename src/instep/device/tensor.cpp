@@ -57,7 +57,7 @@ const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef sizes,
   if (self.sizes() != sizes || format) {
     place(self, self.storage(), self.storage_offset(), sizes, strides_for(sizes, format));
   }
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the op's signature.
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the op's signature.

@@ -39,10 +39,8 @@ std::string read_all(int file) {
 
 }  // namespace
 
-DiskCache::DiskCache(fs::path folder, uintmax_t capacity) : capacity_(capacity) {
-  if (!folder.empty() && make_private_folder(folder = fs::absolute(folder))) {
-    folder_ = std::move(folder);
-  }
+DiskCache::DiskCache(const fs::path& folder, uintmax_t capacity) : capacity_(capacity) {
+  if (!folder.empty() && make_private_folder(fs::absolute(folder))) folder_ = fs::absolute(folder);
 }
 
 fs::path DiskCache::default_folder() {
@@ -82,7 +80,8 @@ void DiskCache::visit(const std::string& key, const std::function<bool(std::stri
   static std::mutex mutex;
   static uintmax_t unweighed = std::numeric_limits<uintmax_t>::max() / 2;
   const std::scoped_lock lock(mutex);
-  if ((unweighed += entry.size()) > capacity_ / 64) {
+  unweighed += entry.size();
+  if (unweighed > capacity_ / 64) {
     unweighed = 0;
     evict();
   }
@@ -104,7 +103,8 @@ void DiskCache::evict() const {
   std::ranges::sort(entries, std::greater(), &Entry::used);
   uintmax_t total = 0;
   for (const Entry& entry : entries) {
-    if ((total += entry.bytes) > capacity_) fs::remove(entry.path, error);
+    total += entry.bytes;
+    if (total > capacity_) fs::remove(entry.path, error);
   }
 }
 

@@ -13,7 +13,7 @@ class DiskCache {
   static constexpr uintmax_t kDefaultCapacity = uintmax_t{2} << 30U;
 
   // An empty path, or a folder that others may write to, turns the cache off.
-  explicit DiskCache(std::filesystem::path folder, uintmax_t capacity = kDefaultCapacity);
+  explicit DiskCache(const std::filesystem::path& folder, uintmax_t capacity = kDefaultCapacity);
 
   // INSTEP_CACHE, or else "instep" in the user's cache folder.
   static std::filesystem::path default_folder();

@@ -117,7 +117,7 @@ pjrt::Executable Engine::build(const Program& program) const {
           return std::string();  // Some programs do not serialize; they still run.
         }
       });
-  return std::move(executable).value();
+  return executable ? *std::move(executable) : client_.compile(module, options_);
 }
 
 }  // namespace instep::graph
