@@ -24,7 +24,7 @@ at::Tensor sample_of(const at::Tensor& x, c10::Device device) {
 
 // A collective cuts all its tensors along one dimension, so each has its own moved to the front.
 at::Tensor padded_rows(const at::Tensor& whole, const Cut& cut, int64_t rows) {
-  const at::Tensor moved = whole.movedim(cut.dim, 0);
+  at::Tensor moved = whole.movedim(cut.dim, 0);
   if (rows == cut.length) return moved;
   std::vector<int64_t> padding(2 * moved.dim(), 0);
   padding.back() = rows - cut.length;

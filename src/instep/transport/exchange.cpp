@@ -61,8 +61,9 @@ void exchange(Peers& peers, const Call& call) {
   const auto advance = [&] {
     Peers::Ordinals late;
     for (auto& [peer, parcels] : incoming) {
-      for (const std::byte* message = nullptr;
-           !parcels.empty() && (message = peers.channel(peer).peek());) {
+      while (!parcels.empty()) {
+        const std::byte* message = peers.channel(peer).peek();
+        if (!message) break;
         reinterpret_cast<const MessageHeader*>(message)->verify(parcels.front().signature, call,
                                                                 peer, peers);
         const auto bytes = take(parcels, capacity);
@@ -73,8 +74,9 @@ void exchange(Peers& peers, const Call& call) {
       if (!parcels.empty()) late.push_back(peer);
     }
     for (auto& [peer, parcels] : outgoing) {
-      for (std::byte* message = nullptr;
-           !parcels.empty() && (message = peers.channel(peer).room());) {
+      while (!parcels.empty()) {
+        std::byte* message = peers.channel(peer).room();
+        if (!message) break;
         reinterpret_cast<MessageHeader*>(message)->fill(parcels.front().signature, call);
         const auto bytes = take(parcels, capacity);
         std::ranges::copy(bytes, message + sizeof(MessageHeader));
