@@ -58,7 +58,7 @@ clean:
 	touch $@
 
 .venv/installed: .venv/ready
-	$(BIN)/pip install --no-build-isolation --config-settings=build-dir=build --editable '.[examples]'
+	$(BIN)/pip install --verbose --no-build-isolation --config-settings=build-dir=build --editable '.[examples]'
 	touch $@
 
 .venv/test .venv/lint: .venv/ready

@@ -190,6 +190,7 @@ def test_a_dropped_collective_still_runs_in_order():
         (lambda x: instep.all_reduce(x, group=[1 - instep.ordinal()]), "is not in the group"),
         (lambda x: instep.all_reduce(x, group="data"), r'like mesh\["data"\]'),
         (lambda x: instep.all_reduce([x, x.cpu()]), "all on instep.device"),
+        (lambda x: instep.all_reduce(x, torch.distributed.ReduceOp.SUM), 'a name, such as "sum"'),
         (lambda x: instep.all_reduce(3.0), "takes a tensor or a list"),
         (lambda x: instep.broadcast(x, 2), "no rank 2 in a group of 2"),
         (lambda x: instep.permute(x, [(0, 1), (0, 0)]), "repeats a source or a target"),

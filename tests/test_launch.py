@@ -159,6 +159,11 @@ def test_bad_arguments_are_refused(options, kind, message):
         instep.launch(print, **options)
 
 
+def test_replicas_after_the_script_is_pointed_out(tmp_path):
+    job = Job(*INSTEP, "run", write_script(tmp_path, "pass"), "--replicas", 2).succeed()
+    assert "running 1 replica. For more, put --replicas before the script" in job.stderr
+
+
 def test_a_missing_script_is_one_line():
     result = subprocess.run([*INSTEP, "run", "absent.py"], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (2, "instep: There is no file absent.py.\n")

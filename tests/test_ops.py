@@ -54,7 +54,8 @@ FLOAT_FAMILIES = {
     "reductions": lambda x, y: [
         x.sum(), x.sum(0), x.sum((0, -1), keepdim=True), x.mean(), y.mean(1, keepdim=True),
         x.amax(1), x.amin(0), y.data.max(), y.data.min(), x[0, 0].sum(0), x[:0].sum(0),
-        F.normalize(x),
+        F.normalize(x), x.round().argmax(1), y.argmin(0, keepdim=True), x.argmax(),
+        y.data.log().argmax(-1),
         *(torch.linalg.vector_norm(x, order, 1) for order in (0, 1, 2, 3, math.inf)),
     ],
     "products": lambda x, y: [

@@ -35,6 +35,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise ValueError(f"There is no file {options.script}.")
     except (ValueError, RuntimeError) as error:
         run.exit(2, f"instep: {error}\n")
+    if options.replicas is None and any(word.startswith("--replicas") for word in options.args):
+        print(
+            "instep: running 1 replica. For more, put --replicas before the script.",
+            file=sys.stderr,
+        )
     work = pack(functools.partial(_run_script, options.script, options.args), "xla")
     try:
         raise_first_cause(_processes.run(work, count, role="script"))

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 def all_reduce(x: Tensors, op: str = "sum", group: GroupLike = None) -> Tensors:
     """Combines all ranks' `x` by "sum", "mean", "product", "min", "max", "and", "or" or "xor"."""
-    return _call(core.all_reduce, x, group, _checked(op, str, "op"))
+    return _call(core.all_reduce, x, group, _op_name(op))
 
 
 def all_gather(x: Tensors, dim: int = 0, group: GroupLike = None) -> Tensors:
@@ -33,7 +33,7 @@ def all_gather(x: Tensors, dim: int = 0, group: GroupLike = None) -> Tensors:
 
 def reduce_scatter(x: Tensors, dim: int = 0, op: str = "sum", group: GroupLike = None) -> Tensors:
     """Combines all ranks' `x`, and gives each rank its equal part along `dim`."""
-    return _call(core.reduce_scatter, x, group, _checked(dim, int, "dim"), _checked(op, str, "op"))
+    return _call(core.reduce_scatter, x, group, _checked(dim, int, "dim"), _op_name(op))
 
 
 def all_to_all(x: Tensors, split_dim: int, concat_dim: int, group: GroupLike = None) -> Tensors:
@@ -93,6 +93,12 @@ def _checked(value: Any, kind: type[T], name: str) -> T:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be of type {kind.__name__}, not {value!r}.")
     return value
+
+
+def _op_name(op: Any) -> str:
+    if not isinstance(op, str):
+        raise TypeError(f'op must be a name, such as "sum" or "max", not {op!r}.')
+    return op
 
 
 def _call(op: Callable[..., list[Tensor]], x: Tensors, group: GroupLike, *args: Any) -> Tensors:

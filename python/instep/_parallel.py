@@ -16,6 +16,7 @@ from instep._layout import layout_of
 from instep._mesh import Group, Mesh, group_along
 from instep._native import core
 from instep._parallel_models import remember
+from instep._save_guard import guard_save_pretrained
 from instep._shard_gradients import watch_shards
 from instep._sharded_state import check_kind, shard_state, states_of
 from instep._splitter import Splitter
@@ -109,6 +110,7 @@ def parallelize(
         watch_shards(model.modules())
     if _job.world_size() > 1:
         remember(model)
+        guard_save_pretrained(model)
     return model
 
 

@@ -50,6 +50,20 @@ Value extreme(Value x, const Dims& dims, bool keep) {
   return over(kReduce, x);
 }
 
+// The first place of the extreme, where NaN beats every number.
+template <Value (*kReduce)(Value, const Dims&)>
+Value place_of_extreme(Value x, std::optional<int64_t> dim, bool keep) {
+  require(x.dtype() != DType::kBool, "bools have no extreme");
+  if (!dim || x.rank() == 0) {
+    if (dim) wrap_dim(*dim, 0);
+    return reshape(place_of_extreme<kReduce>(flatten(x), 0, false), Shape(keep ? x.rank() : 0, 1));
+  }
+  const Dims dims{wrap_dim(*dim, x.rank())};
+  const Value wins = equal(x, extreme<kReduce>(x, dims, true)) | is_nan(x);
+  const Value places = iota(context(), {DType::kI64, x.shape()}, dims[0]);
+  return extreme<reduce_min>(select(wins, places, x.size(dims[0])), dims, keep);
+}
+
 // `any` and `all` are the extremes of bools. Unlike the others, an empty list names no dimension.
 template <Value (*kReduce)(Value, const Dims&)>
 Value logical(Value x, const OptionalDims& dims, bool keep) {
@@ -90,6 +104,8 @@ INSTEP_LOWER("amax", extreme<reduce_max>);
 INSTEP_LOWER("amin", extreme<reduce_min>);
 INSTEP_LOWER("max", [](Value x) { return extreme<reduce_max>(x, {}, false); });
 INSTEP_LOWER("min", [](Value x) { return extreme<reduce_min>(x, {}, false); });
+INSTEP_LOWER("argmax", place_of_extreme<reduce_max>);
+INSTEP_LOWER("argmin", place_of_extreme<reduce_min>);
 INSTEP_LOWER("any.dims", logical<reduce_max>);
 INSTEP_LOWER("all.dims", logical<reduce_min>);
 INSTEP_LOWER("any.dim", [](Value x, int64_t dim, bool keep) {
