@@ -149,13 +149,6 @@ void fall_back(const c10::OperatorHandle& op, Stack* stack) {
   }
 }
 
-// The composite kernels of these would call a stub that raises.
-TORCH_LIBRARY_IMPL(aten, XLA, library) {
-  for (const char* name : {"convolution", "_convolution", "convolution_backward"}) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&fall_back>());
-  }
-}
-
 TORCH_LIBRARY_IMPL(_, XLA, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&unlowered_op>());
 }

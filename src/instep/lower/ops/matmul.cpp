@@ -40,6 +40,22 @@ Value matrix_vector(Value matrix, Value vector) {
   return flatten(multiply<2>(matrix, unsqueeze(vector, 1)));
 }
 
+Value matrix_vector_add(Value addend, Value matrix, Value vector, const Number& beta,
+                        const Number& alpha) {
+  require(vector.rank() == 1 && addend.rank() <= 1, "expected vectors");
+  return flatten(
+      multiply_add<2>(unsqueeze(flatten(addend), 1), matrix, unsqueeze(vector, 1), beta, alpha));
+}
+
+// The sum of a batch of products is one product with a longer inner dimension.
+Value batch_sum_add(Value addend, Value a, Value b, const Number& beta, const Number& alpha) {
+  require(a.rank() == 3 && b.rank() == 3 && a.size(0) == b.size(0) && a.size(2) == b.size(1),
+          "the batches do not match");
+  const int64_t inner = a.size(0) * a.size(2);
+  return multiply_add<2>(addend, reshape(move_dim(a, 0, 1), {a.size(1), inner}),
+                         reshape(b, {inner, b.size(2)}), beta, alpha);
+}
+
 Value dot(Value a, Value b) {
   require(a.rank() == 1, "expected a vector");
   return reshape(matrix_vector(unsqueeze(a, 0), b), {});
@@ -49,8 +65,11 @@ INSTEP_LOWER("mm", multiply<2>);
 INSTEP_LOWER("bmm", multiply<3>);
 INSTEP_LOWER("addmm", multiply_add<2>);
 INSTEP_LOWER("baddbmm", multiply_add<3>);
+INSTEP_LOWER("addbmm", batch_sum_add);
 INSTEP_LOWER("mv", matrix_vector);
+INSTEP_LOWER("addmv", matrix_vector_add);
 INSTEP_LOWER("dot", dot);
+INSTEP_LOWER("vdot", dot);
 
 }  // namespace
 }  // namespace instep::lower

@@ -1,0 +1,45 @@
+#include "instep/hlo/convolution.h"
+
+namespace instep::hlo {
+namespace {
+
+int64_t dilated(int64_t size, int64_t dilation) { return (size - 1) * dilation + 1; }
+
+std::string slide_attribute(const std::vector<Slide>& slides, int64_t Slide::* field) {
+  Shape values;
+  for (const Slide& slide : slides) values.push_back(slide.*field);
+  return array_attribute(values);
+}
+
+}  // namespace
+
+Value convolution(Value x, Value kernel, const std::vector<Slide>& slides, ConvolutionGroups groups,
+                  DType result) {
+  const int64_t spatial = std::ssize(slides);
+  require(x.dtype() == kernel.dtype() && x.rank() == spatial + 2 && kernel.rank() == x.rank() &&
+              x.size(1) == kernel.size(1) * groups.features && x.size(0) % groups.batch == 0 &&
+              kernel.size(0) % (groups.features * groups.batch) == 0,
+          "cannot convolve ", x.type(), " with ", kernel.type());
+  Shape shape{x.size(0) / groups.batch, kernel.size(0)};
+  Shape padding;
+  for (int64_t i = 0; i < spatial; ++i) {
+    const Slide& slide = slides[i];
+    const int64_t room = slide.low + dilated(x.size(2 + i), slide.input_dilation) + slide.high -
+                         dilated(kernel.size(2 + i), slide.kernel_dilation);
+    require(room >= 0 && slide.stride > 0, kernel.type(), " cannot slide over ", x.type());
+    shape.push_back(room / slide.stride + 1);
+    padding.insert(padding.end(), {slide.low, slide.high});
+  }
+  const std::string space = join(dim_range(0, spatial));
+  return x.builder().emit(
+      "stablehlo.convolution", {x, kernel}, {{result, shape}},
+      text("dimension_numbers = #stablehlo.conv<[b, f, ", space, "]x[o, i, ", space, "]->[b, f, ",
+           space, "]>, window_strides = ", slide_attribute(slides, &Slide::stride),
+           ", padding = ", matrix_attribute(padding, 2),
+           ", lhs_dilation = ", slide_attribute(slides, &Slide::input_dilation),
+           ", rhs_dilation = ", slide_attribute(slides, &Slide::kernel_dilation),
+           ", feature_group_count = ", i64_attribute(groups.features),
+           ", batch_group_count = ", i64_attribute(groups.batch)))[0];
+}
+
+}  // namespace instep::hlo

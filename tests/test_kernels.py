@@ -1,0 +1,215 @@
+"""The ops that have CPU kernels, with those and as plain StableHLO, against eager PyTorch."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from instep._native import core
+from support import counting
+
+pytestmark = pytest.mark.usefixtures("all_on_device")
+
+# Errors are measured against the largest element of each result, in rounding steps of its dtype.
+ROUNDINGS = {torch.float32: 16, torch.float64: 64, torch.bfloat16: 2, torch.float16: 2}
+
+
+@pytest.fixture(params=["kernel", "plain"])
+def each_path(request):
+    previous = core.set_cpu_kernels(request.param == "kernel")
+    yield
+    core.set_cpu_kernels(previous)
+
+
+def values_and_gradients(cases, convert):
+    results = []
+    for function, *operands in cases:
+        operands = [convert(x).detach().requires_grad_(x.is_floating_point()) for x in operands]
+        output = function(*operands)
+        results.append(output.detach())
+        if output.requires_grad:
+            # Small integers, which every dtype holds exactly.
+            cotangent = (torch.arange(output.numel()) * 7 % 5 - 1).view(output.shape).to(output)
+            inputs = [x for x in operands if x.requires_grad]
+            grads = torch.autograd.grad(output, inputs, cotangent, allow_unused=True)
+            results += [grad for grad in grads if grad is not None]
+    return results
+
+
+def check(cases, dtype=torch.float32):
+    """Each case is a function and its operands. All run in one program, and again in float64."""
+
+    def rounded(x):
+        return x.to(dtype) if x.is_floating_point() else x
+
+    def exact(x):
+        return rounded(x).double() if x.is_floating_point() else x
+
+    with counting() as counts:
+        actual = [x.cpu() for x in values_and_gradients(cases, lambda x: rounded(x).to("xla"))]
+    assert counts["fallbacks"] == {}
+    expected = values_and_gradients(cases, exact)
+    for i, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert ours.dtype == dtype
+        largest = max(theirs.nan_to_num(0, 0, 0).abs().flatten().tolist(), default=0)
+        torch.testing.assert_close(
+            ours.double(),
+            theirs,
+            rtol=0,
+            atol=ROUNDINGS[dtype] * torch.finfo(dtype).eps * largest,
+            equal_nan=True,
+            msg=lambda words, i=i: f"Result {i}: {words}",
+        )
+
+
+def randn(*shapes):
+    return [torch.randn(shape) for shape in shapes]
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def convolutions():
+    up1, up2, up3 = F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
+    return [
+        (partial(F.conv1d, stride=3, padding=4), *randn((2, 3, 11), (5, 3, 2), (5,))),
+        (partial(F.conv2d, stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2),
+         *randn((3, 4, 8, 7), (6, 2, 3, 2), (6,))),
+        (partial(F.conv2d, padding=1, groups=3), *map(channels_last, randn((2, 3, 5, 4), (6, 1, 3, 3)))),
+        (partial(F.conv3d, stride=2, padding=(0, 1, 1)), *randn((1, 2, 4, 5, 6), (3, 2, 2, 3, 1))),
+        (partial(up1, stride=1, dilation=3, output_padding=2), *randn((2, 3, 4), (3, 2, 3), (2,))),
+        (partial(up2, stride=(2, 3), padding=(2, 0), output_padding=1, groups=2),
+         *randn((2, 4, 5, 3), (4, 3, 3, 2), (6,))),
+        (partial(up3, stride=2), *map(channels_last, randn((2, 2, 2, 3, 2), (2, 3, 1, 2, 3)))),
+        (F.conv2d, *randn((0, 2, 4, 4), (3, 2, 3, 3), (3,))),
+        (up2, *randn((0, 2, 4, 4), (2, 3, 3, 3), (3,))),
+        (lambda x, w: F.conv2d(x[1:, :, ::2].mT, w.mT), *randn((3, 5, 6), (2, 2, 2, 3))),
+    ]  # fmt: skip
+
+
+@pytest.mark.usefixtures("each_path")
+@pytest.mark.parametrize("dtype", ROUNDINGS, ids=str)
+def test_convolutions(dtype):
+    check(convolutions(), dtype)
+
+
+def test_convolutions_keep_eagers_memory_format():
+    def strides(device):
+        found = []
+        for image_format in torch.clone, channels_last:
+            for filter_format in torch.clone, channels_last:
+                x = image_format(torch.ones(2, 3, 5, 5)).to(device).requires_grad_()
+                weight = filter_format(torch.ones(4, 3, 2, 2)).to(device).requires_grad_()
+                y = F.conv2d(x, weight)
+                found += [each.stride() for each in (y, *torch.autograd.grad(y, (x, weight), y))]
+        return found
+
+    assert strides("xla") == strides("cpu")
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: F.conv2d(x, x[:, :1]),
+        lambda x: F.conv2d(x[..., :2], x),
+        lambda x: F.conv2d(x, x, x[0, 0, 0]),
+        lambda x: F.conv2d(x, x, stride=0),
+        lambda x: F.conv2d(x, x, padding=-1),
+        lambda x: F.conv2d(x, x.double()),
+        lambda x: F.conv2d(x, x[:1, :1], groups=2),
+        lambda x: F.conv_transpose2d(x, x, output_padding=1),
+        lambda x: torch.addmv(x[0, 0, 0, :2], x[0, 0], x[0, 0, 0]),
+        lambda x: torch.addbmm(x[0, 0], x[0], x[0, :1]),
+    ],
+)
+def test_mistakes_raise_eagers_error(mistake):
+    with pytest.raises(RuntimeError) as expected:
+        mistake(torch.ones(2, 2, 3, 3))
+    with pytest.raises(RuntimeError) as actual:
+        mistake(torch.ones(2, 2, 3, 3).to("xla"))
+    assert str(actual.value) == str(expected.value)
+
+
+def products(make):
+    return [
+        (torch.mm, *make((3, 4), (4, 5))),
+        (torch.bmm, *make((2, 3, 4), (2, 4, 5))),
+        (partial(torch.addmm, beta=2, alpha=3), *make((3, 1), (3, 4), (4, 5))),
+        (torch.addmm, *make((5,), (3, 0), (0, 5))),
+        (torch.baddbmm, *make((), (2, 3, 4), (2, 4, 5))),
+        (torch.baddbmm, *make((5,), (0, 3, 4), (0, 4, 5))),
+        (partial(torch.addbmm, alpha=2), *make((5,), (2, 3, 4), (2, 4, 5))),
+        (torch.addbmm, *make((3, 5), (0, 3, 4), (0, 4, 5))),
+        (torch.mv, *make((3, 4), (4,))),
+        (torch.addmv, *make((1,), (3, 4), (4,))),
+        (partial(torch.addmv, beta=3), *make((3,), (3, 0), (0,))),
+        (torch.dot, *make((4,), (4,))),
+        (torch.vdot, *make((0,), (0,))),
+    ]
+
+
+@pytest.mark.usefixtures("each_path")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_products(dtype):
+    ignored = torch.tensor([math.nan])
+    without_addend = [
+        (partial(torch.addmm, beta=0), ignored, *randn((3, 4), (4, 5))),
+        (partial(torch.addbmm, beta=0), ignored, *randn((2, 3, 4), (2, 4, 5))),
+        (partial(torch.addmv, beta=0), ignored, *randn((3, 4), (4,))),
+    ]
+    check(products(randn) + without_addend, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8], ids=str)
+def test_products_of_integers_are_exact(dtype):
+    cases = products(lambda *shapes: [torch.randint(-99, 99, s, dtype=dtype) for s in shapes])
+    with counting() as counts:
+        actual = [x.cpu() for x in values_and_gradients(cases, lambda x: x.to("xla"))]
+    torch.testing.assert_close(actual, values_and_gradients(cases, torch.clone), rtol=0, atol=0)
+    assert counts["fallbacks"] == {}
+
+
+def attend(query, key, value, mask=None, **options):
+    return F.scaled_dot_product_attention(query, key, value, mask, **options)
+
+
+def attend_with_fixed_mask(query, key, value, mask, **options):
+    return attend(query, key, value, mask.detach(), **options)
+
+
+@pytest.mark.usefixtures("each_path")
+def test_attention():
+    def operands(heads=4):
+        return randn((2, 4, 5, 6), (2, heads, 7, 6), (2, heads, 7, 6))
+
+    visible = torch.rand(2, 1, 5, 7) < 0.6
+    visible[0, 0, 2] = False
+    check(
+        [
+            (attend, *operands(), visible),
+            (attend_with_fixed_mask, *operands(), torch.randn(5, 1)),
+            (attend, *operands(), torch.randn(1, 4, 5, 7)),  # This mask has a gradient.
+            (partial(attend, is_causal=True, enable_gqa=True), *operands(heads=2)),
+            (partial(attend, enable_gqa=True), *operands(heads=1), torch.randn(5, 7)),
+            (partial(attend, scale=0.7), *randn((3, 5, 6), (3, 7, 6), (3, 7, 2))),
+        ]
+    )
+
+
+def test_attention_drops_weights_and_differentiates_those_it_kept():
+    query, key = (x.to("xla") for x in randn((2, 4, 16, 16), (2, 2, 16, 16)))
+    # With these values, the output is the weights themselves.
+    value = torch.eye(16).expand(2, 2, 16, 16).to("xla").requires_grad_()
+    with counting() as counts:
+        whole = attend(query, key, value, enable_gqa=True).detach()
+        dropped = attend(query, key, value, dropout_p=0.25, enable_gqa=True)
+        dropped.sum().backward()
+        whole, dropped, grad = whole.cpu(), dropped.detach().cpu(), value.grad.cpu()
+    assert counts["fallbacks"] == {}
+    kept = dropped != 0
+    assert 0.7 < kept.float().mean() < 0.8
+    torch.testing.assert_close(dropped, whole * kept / 0.75)
+    torch.testing.assert_close(grad[..., 0], dropped.view(2, 2, 32, 16).sum(2))
