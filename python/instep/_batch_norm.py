@@ -25,11 +25,11 @@ def _forward(module: _BatchNorm, group: Group, *args: Any, **kwargs: Any) -> Any
     # Evaluation stays local even without running statistics, so that one replica can do it alone.
     if not module.training:
         return forward(module, *args, **kwargs)
-    with _WholeBatch(group):
+    with WholeBatch(group):
         return forward(module, *args, **kwargs)
 
 
-class _WholeBatch(torch.overrides.TorchFunctionMode):
+class WholeBatch(torch.overrides.TorchFunctionMode):
     def __init__(self, group: Group) -> None:
         super().__init__()
         self._group = group

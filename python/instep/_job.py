@@ -12,6 +12,14 @@ import torch.distributed as dist
 
 from instep._native import VERSION, check_platform, core
 
+JOB_VARIABLES = (
+    "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
+    "TORCHELASTIC_USE_AGENT_STORE",
+)  # fmt: skip
+
+# The process that has joined.
+_member: int | None = None
+
 
 def device() -> torch.device:
     """This replica's device."""
@@ -27,6 +35,22 @@ def ordinal() -> int:
 def world_size() -> int:
     """The number of replicas in the job."""
     return int(os.environ["WORLD_SIZE"]) if _is_yet_to_join() else core.world_size()
+
+
+def local_ordinal() -> int:
+    """This replica's number among those of its host."""
+    return ordinal() if is_thread_replica() else int(os.environ.get("LOCAL_RANK", ordinal()))
+
+
+def local_size() -> int:
+    """The number of replicas on this host."""
+    if is_thread_replica():
+        return world_size()
+    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
+
+
+def host_index() -> int:
+    return int(os.environ.get("GROUP_RANK", 0))
 
 
 def sync(wait: bool = False) -> None:
@@ -54,15 +78,16 @@ def ensure_joined() -> None:
         return
     check_platform(None)
     if _is_yet_to_join():
-        timeout = datetime.timedelta(seconds=core.timeout())
-        join(*next(dist.rendezvous("env://", timeout=timeout)))
+        join_by_environment()
 
 
 def join(store: dist.Store, rank: int, size: int) -> None:
+    global _member
     # torchrun keeps its store when it restarts the workers.
     store = dist.PrefixStore(f"instep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     node = os.environ.get("GROUP_RANK", "")
     core.join(store, rank, size, node, VERSION, lambda: _connect_hosts(store, rank, size))
+    _member = os.getpid()
 
 
 def _connect_hosts(store: dist.Store, rank: int, size: int) -> Any:
@@ -88,15 +113,34 @@ def _address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
+def join_by_environment() -> None:
+    """Joins the job that torchrun's variables describe, in place of any earlier one."""
+    timeout = datetime.timedelta(seconds=core.timeout())
+    join(*next(dist.rendezvous("env://", timeout=timeout)))
+
+
+def go_on_alone() -> None:
+    """Leaves the job. This process is then the only replica of one of its own."""
+    finish()
+    for name in JOB_VARIABLES:
+        os.environ.pop(name, None)
+    join(dist.HashStore(), 0, 1)
+
+
+def _is_active() -> bool:
+    """A forked data loader has a copy of its parent's place in the job, and must not use it."""
+    return core.is_started() or _member == os.getpid()
+
+
 def finish() -> None:
     """Runs what peers may still need, and raises if work that nobody read has failed."""
-    if core.is_started():
+    if _is_active():
         core.finish()
 
 
 def abandon(error: BaseException) -> None:
     """Makes the peers raise, with this error as the cause."""
-    if core.is_started():
+    if _is_active():
         reason = f"Replica {ordinal()} raised {type(error).__name__}: {error}"
         core.abandon(core.current_index(), reason.encode(errors="replace").decode())
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from instep import _job, _processes, _threads
 from instep._native import check_platform, core
-from instep._report import pack, raise_first_cause, unpack
+from instep._report import pack, results_of
 
 T = TypeVar("T")
 
@@ -40,9 +40,7 @@ def launch(
             f"launch cannot copy the function or its arguments to the replicas: {error}. "
             "Make that object inside the function."
         ) from error
-    reports = (_threads if threads else _processes).run(work, count)
-    raise_first_cause(reports)
-    return [unpack(report.result) if report and report.result else None for report in reports]  # type: ignore[misc]
+    return results_of((_threads if threads else _processes).run(work, count))
 
 
 def check_job(replicas: int | None, platform: str | None) -> int:

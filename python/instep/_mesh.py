@@ -51,6 +51,10 @@ class Mesh:
         return f"Mesh({', '.join(f'{name}={size}' for name, size in self.axes.items())})"
 
 
+def everyone() -> Group:
+    return Group(tuple(range(_job.world_size())), _job.ordinal())
+
+
 def group_along(mesh: Mesh, axis: str) -> Group:
     """An axis that a mesh lacks has size 1."""
     if not isinstance(mesh, Mesh):

@@ -77,7 +77,7 @@ def parallelize(
             f'parallelize knows the axes "data" and "tensor", but {mesh} has another axis. '
             f"Use Mesh(data={_job.world_size()}), or Mesh(data=D, tensor=T)."
         )
-    if _reductions(model.parameters()) or any(
+    if reductions_of(model.parameters()) or any(
         getattr(module, "_instep_is_split", False) for module in model.modules()
     ):
         raise ValueError("This model, or a part of it, is already parallel. Call parallelize once.")
@@ -114,7 +114,7 @@ def parallelize(
     return model
 
 
-def _reductions(parameters: Iterable[Tensor]) -> list[Any]:
+def reductions_of(parameters: Iterable[Tensor]) -> list[Any]:
     """All that reduce these parameters' gradients along the data axis."""
     parameters = list(parameters)
     return [*reducers_of(parameters), *states_of(parameters)]
@@ -124,7 +124,7 @@ def _reductions(parameters: Iterable[Tensor]) -> list[Any]:
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Lets gradients accumulate on each replica. The next backward pass outside reduces the sum."""
     with contextlib.ExitStack() as restore:
-        for reduction in _reductions(model.parameters()):
+        for reduction in reductions_of(model.parameters()):
             restore.callback(reduction.pause, reduction.pause(True))
         yield
 
@@ -137,7 +137,7 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Clips by the norm of the whole model's gradient, in any layout, and returns that norm."""
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    for reduction in _reductions(parameters):
+    for reduction in reductions_of(parameters):
         reduction.reduce()  # In case every backward pass was under `no_sync`.
     return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
 

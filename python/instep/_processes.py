@@ -1,6 +1,7 @@
 """Replicas as processes: starts them, watches them and leaves none behind."""
 
 import contextlib
+import functools
 import os
 import pickle
 import signal
@@ -9,8 +10,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import IO
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Protocol
 
 import torch.distributed as dist
 
@@ -25,22 +26,42 @@ _POLL_SECONDS = 0.01
 _GRACE_SECONDS = 3.0
 
 
+class Process(Protocol):
+    pid: int
+
+    def poll(self) -> int | None: ...
+    def wait(self) -> int: ...
+
+
+# Starts a replica, given the file for its report and its environment.
+Starter = Callable[[IO[bytes], dict[str, str]], Process]
+
+
 def run(work: bytes, count: int, role: str = "function") -> list[Report | None]:
-    """Returns each replica's report, or None for one that was stopped for another's failure."""
-    with contextlib.ExitStack() as stack:
-        port = stack.enter_context(_serve_store())
-        orders = stack.enter_context(_anonymous_file())
+    """Runs pickled work in fresh interpreters."""
+    with _anonymous_file() as orders:
         pickle.dump((sys.path, sys.argv, work), orders)
         orders.flush()
+        return supervise(functools.partial(_start_interpreter, orders), count, role)
+
+
+def supervise(start: Starter, count: int, role: str = "function") -> list[Report | None]:
+    """Returns each replica's report, or None for one that was stopped for another's failure."""
+    with contextlib.ExitStack() as stack:
+        # Left to itself, the store would listen on every interface.
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=count + 128))
+        port = listener.getsockname()[1]
         replicas: list[_Replica] = []
-        stack.enter_context(_forward_sigterm(replicas))
         stop_signal = signal.SIGTERM
         try:
             for ordinal, cores in enumerate(divide_cores(count)):
                 environment = _environment(ordinal, count, port, len(cores)) | {ROLE: role}
                 replicas.append(
-                    _Replica(orders, stack.enter_context(_anonymous_file()), environment, cores)
+                    _Replica(start, stack.enter_context(_anonymous_file()), environment, cores)
                 )
+            # These come last, since a forked replica must inherit neither thread nor handler.
+            stack.enter_context(_serve_store(listener))
+            stack.enter_context(_forward_sigterm(replicas))
             while not _is_over(replicas):
                 time.sleep(_POLL_SECONDS)
             return [replica.report() for replica in replicas]
@@ -51,28 +72,43 @@ def run(work: bytes, count: int, role: str = "function") -> list[Report | None]:
             _stop(replicas, stop_signal)
 
 
+def _start_interpreter(
+    orders: IO[bytes], mailbox: IO[bytes], environment: dict[str, str]
+) -> Process:
+    files = orders.fileno(), mailbox.fileno()
+    warnings = [f"-W{option}" for option in sys.warnoptions]
+    return subprocess.Popen(
+        [sys.executable, *warnings, "-c", _BOOTSTRAP, *map(str, (os.getpid(), *files))],
+        env=environment,
+        pass_fds=files,
+        # Its own group, so that its data loaders can be stopped with it.
+        start_new_session=True,
+    )
+
+
 class _Replica:
     def __init__(
-        self, orders: IO[bytes], mailbox: IO[bytes], environment: dict[str, str], cores: set[int]
+        self, start: Starter, mailbox: IO[bytes], environment: dict[str, str], cores: set[int]
     ) -> None:
         self._mailbox = mailbox
         self._owes_result = environment[ROLE] == "function"
         self.delivered: Report | None = None
-        files = orders.fileno(), mailbox.fileno()
-        warnings = [f"-W{option}" for option in sys.warnoptions]
-        self.process = subprocess.Popen(
-            [sys.executable, *warnings, "-c", _BOOTSTRAP, *map(str, (os.getpid(), *files))],
-            env=environment,
-            pass_fds=files,
-            # Its own group, so that its data loaders can be stopped with it.
-            start_new_session=True,
-        )
+        self.process = start(mailbox, environment)
         with contextlib.suppress(OSError):
             os.sched_setaffinity(self.process.pid, cores)  # Long before it has any threads.
 
     def signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        """Signals the replica and whatever it has started."""
+        try:
             os.killpg(self.process.pid, number)
+        except ProcessLookupError:
+            self.signal_alone(number)  # One that was just forked has no group yet.
+        except PermissionError:
+            pass
+
+    def signal_alone(self, number: int) -> None:
+        if self.process.poll() is None:
+            os.kill(self.process.pid, number)
 
     def report(self) -> Report | None:
         status = self.process.poll()
@@ -154,19 +190,16 @@ def _environment(ordinal: int, count: int, port: int, cores: int) -> dict[str, s
 
 
 @contextlib.contextmanager
-def _serve_store() -> Iterator[int]:
-    # Left to itself, the store would listen on every interface.
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
+def _serve_store(listener: socket.socket) -> Iterator[None]:
     store = dist.TCPStore(
         "127.0.0.1",
-        port,
+        listener.getsockname()[1],
         is_master=True,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
     try:
-        yield port
+        yield
     finally:
         del store
 
@@ -187,7 +220,7 @@ def _forward_sigterm(replicas: Sequence[_Replica]) -> Iterator[None]:
 
     def forward(*_: object) -> None:
         for replica in replicas:
-            replica.process.terminate()
+            replica.signal_alone(signal.SIGTERM)
 
     signal.signal(signal.SIGTERM, forward)
     try:

@@ -1,11 +1,14 @@
 """What a replica's process runs."""
 
+import importlib
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from instep import _job
+from instep._processes import ROLE
 from instep._report import Report, run_and_report, unpack
 
 
@@ -14,21 +17,32 @@ def main(orders: int, mailbox: int) -> None:
     with open(f"/proc/self/fd/{orders}", "rb") as file:
         sys.path[:], sys.argv[:], work = pickle.load(file)
     os.close(orders)
+    if os.environ[ROLE] == "script":
+        importlib.import_module("instep.compat")
+    serve(lambda: unpack(work)(), mailbox)
+
+
+def serve(work: Callable[[], Any], mailbox: int) -> None:
+    """Joins the job, works, reports to the launcher and exits."""
     status = 0
 
     def join_and_work() -> Any:
-        _job.ensure_joined()
-        return unpack(work)()
+        _job.join_by_environment()
+        return work()
 
     def deliver(report: Report) -> None:
         nonlocal status
         status = report.status
         # The launcher may stop this process as soon as a peer has failed too.
-        for stream in sys.stdout, sys.stderr:
-            if stream and not stream.closed:
-                stream.flush()
-        with open(mailbox, "wb") as file:
+        flush_output()
+        with open(mailbox, "wb", closefd=False) as file:
             pickle.dump(report, file)
 
     run_and_report(join_and_work, deliver)
     sys.exit(status)
+
+
+def flush_output() -> None:
+    for stream in sys.stdout, sys.stderr:
+        if stream and not stream.closed:
+            stream.flush()

@@ -38,6 +38,8 @@ class Report:
     status: int = 0
     # Whether it failed in a collective, which is often for another replica's fault.
     may_be_secondary: bool = False
+    # Set if the failure is that of a replica which this one launched.
+    ordinal: int | None = None
 
 
 def run_and_report(work: Callable[[], Any], deliver: Callable[[Report], None]) -> None:
@@ -62,6 +64,9 @@ def _describe(error: BaseException) -> Report:
         if isinstance(error.code, int):
             return Report(failure=f"exited with status {error.code}.", status=error.code)
         return Report(failure=f"stopped: {error.code}", status=1)
+    if isinstance(error, ReplicaError):
+        failure = str(error).removeprefix(f"Replica {error.ordinal} ")
+        return Report(failure=failure, status=error.status, ordinal=error.ordinal)
     frames = error.__traceback__
     launcher = os.path.dirname(__file__), "<frozen runpy>"
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(launcher):
@@ -75,7 +80,14 @@ def raise_first_cause(reports: Sequence[Report | None]) -> None:
     failed = [(i, report) for i, report in enumerate(reports) if report and report.failure]
     if failed:
         ordinal, report = min(failed, key=lambda entry: entry[1].may_be_secondary)
+        ordinal = ordinal if report.ordinal is None else report.ordinal
         raise ReplicaError(f"Replica {ordinal} {report.failure}", ordinal, report.status)
+
+
+def results_of(reports: Sequence[Report | None]) -> list[Any]:
+    """By ordinal. It raises if a replica failed."""
+    raise_first_cause(reports)
+    return [unpack(report.result) if report and report.result else None for report in reports]
 
 
 def pack(value: Any, device: str) -> bytes:

@@ -122,8 +122,10 @@ def shard_state(model: nn.Module, group: Group, kind: str) -> list[nn.Parameter]
         has_state = parameter.requires_grad or not keeps_whole
         return group.size > 1 and parameter.numel() > 1 and has_state
 
-    chosen = [parameter for parameter in model.parameters() if gains(parameter)]
-    left_whole = [parameter for parameter in model.parameters() if not gains(parameter)]
+    # A part of the model may have been sharded on its own.
+    parameters = [parameter for parameter in model.parameters() if not states_of([parameter])]
+    chosen = [parameter for parameter in parameters if gains(parameter)]
+    left_whole = [parameter for parameter in parameters if not gains(parameter)]
     if not chosen:
         return left_whole
     _refuse_writes_in_forward(model)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -10,22 +10,29 @@ from torch.nn.utils.rnn import PackedSequence
 
 
 def move(batch: Any, device: torch.device) -> Any:
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device)
-    if isinstance(batch, PackedSequence):
-        # It knows that its batch sizes must stay on the CPU.
-        return batch.to(device)  # type: ignore[arg-type]
+    # A packed sequence knows that its batch sizes must stay on the CPU.
+    return map_leaves(batch, (torch.Tensor, PackedSequence), lambda leaf: leaf.to(device))
+
+
+def map_leaves(batch: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
+    """Rebuilds `batch` with `function` applied to each part that is of that kind."""
+
+    def mapped(item: Any) -> Any:
+        return map_leaves(item, kind, function)
+
+    if isinstance(batch, kind):
+        return function(batch)
     if isinstance(batch, Mapping):
-        return _rebuild_mapping(batch, {key: move(item, device) for key, item in batch.items()})
+        return _rebuild_mapping(batch, {key: mapped(item) for key, item in batch.items()})
     if isinstance(batch, tuple) and hasattr(batch, "_make"):
-        return batch._make(move(item, device) for item in batch)
+        return batch._make(map(mapped, batch))
     if isinstance(batch, list | tuple):
-        return type(batch)([move(item, device) for item in batch])
+        return type(batch)([mapped(item) for item in batch])
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        moved = copy.copy(batch)
+        rebuilt = copy.copy(batch)
         for field in dataclasses.fields(batch):
-            object.__setattr__(moved, field.name, move(getattr(batch, field.name), device))
-        return moved
+            object.__setattr__(rebuilt, field.name, mapped(getattr(batch, field.name)))
+        return rebuilt
     return batch
 
 

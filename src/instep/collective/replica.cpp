@@ -19,6 +19,8 @@ std::string words_of(const std::exception_ptr& failure) {
   }
 }
 
+bool has_started() { return !device::Device::all().empty(); }
+
 }  // namespace
 
 Replica& Replica::at(c10::DeviceIndex index) {
@@ -38,9 +40,15 @@ void Replica::join(std::shared_ptr<transport::Peers> peers, bool shares_client) 
   peers_ = std::move(peers);
   shares_client_ = shares_client;
   serials_ = 0;
+  must_watch_steps_ = true;
+}
+
+device::Device& Replica::device() const {
+  device::Device& own = device::Device::at(index_);
+  if (!must_watch_steps_.exchange(false)) return own;
   // Peers would wait for ever for the collectives of a step that did not run. If a collective was
   // what failed, the transport's own error is the one to report.
-  device().executor().on_effect_failure([peers = peers_](std::exception_ptr failure) {
+  own.executor().on_effect_failure([peers = peers_](std::exception_ptr failure) {
     try {
       peers->check();
     } catch (const c10::DistBackendError&) {
@@ -49,19 +57,22 @@ void Replica::join(std::shared_ptr<transport::Peers> peers, bool shares_client) 
     peers->fail(text("A step failed on replica ", peers->ordinal(), ": ", words_of(failure)));
     return failure;
   });
+  return own;
 }
 
 void Replica::finish() {
   run_deferred();
-  device().executor().launch_effects();
-  device().executor().wait();
+  if (has_started()) {
+    device().executor().launch_effects();
+    device().executor().wait();
+  }
   if (peers_) peers_->leave();
 }
 
 void Replica::abandon(const std::string& reason) {
   deferred_ = nullptr;
   if (peers_) peers_->fail(reason);
-  device().executor().discard_effects();
+  if (has_started()) device().executor().discard_effects();
 }
 
 Messages& Replica::deferred(c10::Device device) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -23,6 +24,7 @@ class Replica {
   static Replica& of(const at::Tensor& tensor);
 
   // With `shares_client`, every member is a device of one client, in the order of the ordinals.
+  // It starts no client and no thread, so a replica that has only joined may still fork.
   void join(std::shared_ptr<transport::Peers> peers, bool shares_client);
   // Runs the collectives that are still recorded, waits for the device, and tells the peers.
   void finish();
@@ -30,7 +32,7 @@ class Replica {
   void abandon(const std::string& reason);
 
   c10::DeviceIndex index() const { return index_; }
-  device::Device& device() const { return device::Device::at(index_); }
+  device::Device& device() const;
   int ordinal() const { return peers_ ? peers_->ordinal() : 0; }
   int size() const { return peers_ ? peers_->size() : 1; }
   bool has_peers() const { return peers_ != nullptr; }
@@ -50,6 +52,7 @@ class Replica {
   c10::DeviceIndex index_ = 0;
   std::shared_ptr<transport::Peers> peers_;
   bool shares_client_ = false;
+  mutable std::atomic<bool> must_watch_steps_ = false;
   int serials_ = 0;
   std::shared_ptr<Messages> deferred_;
 };

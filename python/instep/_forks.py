@@ -1,0 +1,68 @@
+"""Replicas as forks of this process, which start at once and need nothing pickled."""
+
+import contextlib
+import ctypes
+import functools
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from instep import _processes, _replica
+from instep._native import core
+from instep._report import Report
+
+_PR_SET_PDEATHSIG = 1
+_OMP_PAUSE_SOFT = 1
+
+
+def is_possible() -> bool:
+    """A fork has none of its parent's threads, which the device and autograd cannot do without."""
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            names.append((thread / "comm").read_text())
+    return not core.is_started() and not any(name.startswith("pt_autograd") for name in names)
+
+
+def run(work: Callable[[], Any], count: int) -> list[Report | None]:
+    _stop_openmp_threads()
+    return _processes.supervise(functools.partial(_Fork, work), count)
+
+
+def _stop_openmp_threads() -> None:
+    """A fork would wait for them for ever, in its first parallel loop. They restart on demand."""
+    if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
+
+
+class _Fork:
+    def __init__(
+        self, work: Callable[[], Any], mailbox: IO[bytes], environment: dict[str, str]
+    ) -> None:
+        # Unlike os.fork, this renews the connections and locks that multiprocessing has made.
+        self._process = multiprocessing.get_context("fork").Process(
+            target=_serve, args=(work, mailbox.fileno(), environment, os.getpid())
+        )
+        self._process.start()
+        self.pid = int(self._process.pid or 0)
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
+
+    def wait(self) -> int:
+        self._process.join()
+        return self._process.exitcode or 0
+
+
+def _serve(work: Callable[[], Any], mailbox: int, environment: dict[str, str], parent: int) -> None:
+    os.setsid()
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() == parent:
+        os.environ.update(environment)
+        torch.set_num_threads(int(environment["OMP_NUM_THREADS"].partition(",")[0]))
+        _replica.serve(work, mailbox)

@@ -1,0 +1,43 @@
+"""Moves the tensors of nested data between the device and the CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instep import _job
+from instep._native import core
+from instep._structure import map_leaves, move
+
+from .. import _missing
+
+
+def is_xla_tensor(tensor: Tensor) -> bool:
+    return tensor.device.type == "xla"
+
+
+def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
+    if core.is_started():
+        _job.sync()  # On every replica, so that all cut their steps alike.
+    if not convert:
+        return data
+    copies: dict[Any, Tensor] = {}
+
+    def to_cpu(tensor: Tensor) -> Tensor:
+        if not is_xla_tensor(tensor):
+            return tensor
+        # Tied weights stay tied, and so are saved once.
+        place = tensor.untyped_storage()._cdata, tensor.storage_offset()
+        key = (*place, tensor.shape, tensor.stride(), tensor.dtype)
+        if key not in copies:
+            copies[key] = tensor.detach().cpu()
+        return copies[key]
+
+    return map_leaves(data, Tensor, to_cpu)
+
+
+def send_cpu_data_to_device(datas: Any, device: Any, input_sharding: Any = None) -> Any:
+    """A bare tensor comes back in a list."""
+    if input_sharding is not None:
+        raise _missing.refusal("input_sharding", _missing.NO_SPMD)
+    return move([datas] if isinstance(datas, Tensor) else datas, torch.device(device))

@@ -1,0 +1,255 @@
+"""`xm`: devices, steps, gradients and saving. The collectives are defined beside it."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TextIO
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from instep import _job
+from instep._native import check_platform, core
+from instep._parallel import reductions_of
+
+from .. import _missing, _narrowing, _steps, runtime
+from ._collectives import (
+    REDUCE_AND,
+    REDUCE_MAX,
+    REDUCE_MIN,
+    REDUCE_MUL,
+    REDUCE_OR,
+    REDUCE_SUM,
+    Groups,
+    all_gather,
+    all_gather_bucketized,
+    all_reduce,
+    all_reduce_bucketized_gradients,
+    all_to_all,
+    broadcast_master_param,
+    collective_broadcast,
+    collective_permute,
+    do_on_ordinals,
+    mesh_reduce,
+    reduce_scatter,
+    reduce_scatter_bucketized,
+    rendezvous,
+    xla_rendezvous,
+)
+from ._random import fork_rng, get_rng_state, set_rng_state
+from ._rates import RateTracker
+from ._transfer import _maybe_convert_to_cpu, is_xla_tensor, send_cpu_data_to_device
+
+__all__ = [
+    "REDUCE_AND",
+    "REDUCE_MAX",
+    "REDUCE_MIN",
+    "REDUCE_MUL",
+    "REDUCE_OR",
+    "REDUCE_SUM",
+    "RateTracker",
+    "_fetch_gradients",
+    "_maybe_convert_to_cpu",
+    "add_step_closure",
+    "all_gather",
+    "all_gather_bucketized",
+    "all_reduce",
+    "all_reduce_bucketized_gradients",
+    "all_to_all",
+    "broadcast_master_param",
+    "collective_broadcast",
+    "collective_permute",
+    "do_on_ordinals",
+    "fork_rng",
+    "get_local_ordinal",
+    "get_memory_info",
+    "get_ordinal",
+    "get_rng_state",
+    "get_xla_supported_devices",
+    "is_master_ordinal",
+    "is_xla_tensor",
+    "mark_step",
+    "master_print",
+    "mesh_reduce",
+    "optimization_barrier_",
+    "optimizer_step",
+    "recv",
+    "reduce_gradients",
+    "reduce_scatter",
+    "reduce_scatter_bucketized",
+    "rendezvous",
+    "save",
+    "send",
+    "send_cpu_data_to_device",
+    "set_replication",
+    "set_rng_state",
+    "unlazy",
+    "wait_device_ops",
+    "xla_device",
+    "xla_device_hw",
+    "xla_device_kind",
+    "xla_real_devices",
+    "xla_rendezvous",
+    "xla_replication_devices",
+    "xrt_world_size",
+]
+
+mark_step = _steps.sync
+
+
+def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
+    """This process's one device, whichever of the host's `n` names."""
+    count = runtime.local_device_count()
+    if n is not None and not 0 <= n <= count:  # Old tutorials count from 1.
+        raise IndexError(
+            f"There is no device {n}: this host has {count}. Ask for more with "
+            "`instep run --replicas N` or CPU_NUM_DEVICES."
+        )
+    if not core.has_joined():
+        check_platform(None)
+    _narrowing.follow_environment()
+    return torch.device("xla", core.current_index())
+
+
+def get_xla_supported_devices(
+    devkind: str | None = None, max_devices: int | None = None
+) -> list[str]:
+    return [str(xla_device())]
+
+
+def xla_real_devices(devices: Sequence[Any] | None = None) -> list[str]:
+    return [f"{runtime.device_type()}:{_job.ordinal()}"] * len(devices or [None])
+
+
+def xla_replication_devices(local_devices: Any = None) -> list[str]:
+    return [each["name"] for each in runtime.global_runtime_device_attributes()]
+
+
+def xla_device_hw(device: Any) -> str:
+    return runtime.device_type()
+
+
+def xla_device_kind(device: Any = None) -> str:
+    return runtime.device_type().lower()
+
+
+def set_replication(device: Any, devices: Any) -> None:
+    """A replica is always one of its job."""
+
+
+def get_ordinal(defval: int = 0) -> int:
+    return _job.ordinal()
+
+
+def get_local_ordinal(defval: int = 0) -> int:
+    return _job.local_ordinal()
+
+
+def xrt_world_size(defval: int = 1) -> int:
+    return _job.world_size()
+
+
+def is_master_ordinal(local: bool = True) -> bool:
+    return (get_local_ordinal() if local else get_ordinal()) == 0
+
+
+def master_print(
+    *args: Any, fd: TextIO | None = None, local: bool = False, flush: bool = False
+) -> None:
+    if is_master_ordinal(local):
+        print(*args, file=fd or sys.stdout, flush=flush)
+
+
+def add_step_closure(
+    closure: Callable[..., Any], args: Sequence[Any] = (), run_async: bool = False
+) -> None:
+    """Calls `closure(*args)` at the next `mark_step`."""
+    _steps.own.closures.append(functools.partial(closure, *args))
+
+
+def wait_device_ops(devices: Sequence[str] = ()) -> None:
+    _job.sync(wait=True)
+
+
+def unlazy(tensors: Sequence[Tensor]) -> None:
+    _job.sync(wait=True)
+
+
+def optimization_barrier_(tensors: Sequence[Tensor]) -> None:
+    """It changes no value, and Instep orders its own recomputation and gathers."""
+
+
+def get_memory_info(device: Any = None) -> dict[str, int]:
+    counts, page = _job.metrics(), os.sysconf("SC_PAGE_SIZE")
+    limit = page * os.sysconf("SC_PHYS_PAGES")
+    return {
+        "bytes_used": counts["memory_bytes"],
+        "peak_bytes_used": counts["peak_memory_bytes"],
+        "bytes_limit": limit,
+        # Lightning reads the older names.
+        "kb_free": (limit - counts["memory_bytes"]) // 1024,
+        "kb_total": limit // 1024,
+    }
+
+
+def _fetch_gradients(optimizer: Optimizer) -> list[Tensor]:
+    """Those that are yet to be averaged: not those of FSDP, or of `instep.parallelize`."""
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    return [x.grad.data for x in parameters if x.grad is not None and not reductions_of([x])]
+
+
+def reduce_gradients(optimizer: Optimizer, groups: Groups = None, pin_layout: bool = True) -> None:
+    _narrowing.follow_environment()
+    if _job.world_size() > 1 and not _is_for_one_lightning_device():
+        # As in torch_xla, the divisor is the job's size whatever the groups are.
+        all_reduce(REDUCE_SUM, _fetch_gradients(optimizer), 1 / _job.world_size(), groups)
+
+
+def _is_for_one_lightning_device() -> bool:
+    """Lightning reduces gradients under `devices=[k]` too, counting on a job of one replica."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_qualname == "Strategy.optimizer_step":
+            kinds = type(frame.f_locals["self"]).__mro__
+            return any(kind.__name__ == "SingleDeviceXLAStrategy" for kind in kinds)
+        frame = frame.f_back
+    return False
+
+
+def optimizer_step(
+    optimizer: Optimizer,
+    barrier: bool = False,
+    optimizer_args: dict[str, Any] | None = None,
+    groups: Groups = None,
+    pin_layout: bool = True,
+) -> Any:
+    reduce_gradients(optimizer, groups)
+    loss = optimizer.step(**(optimizer_args or {}))
+    if barrier:
+        mark_step()
+    return loss
+
+
+def save(
+    data: Any, file_or_path: Any, master_only: bool = True, global_master: bool = False
+) -> None:
+    writes = not master_only or is_master_ordinal(local=not global_master)
+    data = _maybe_convert_to_cpu(data, convert=writes)
+    if writes:
+        torch.save(data, file_or_path)
+
+
+def send(value: Tensor, channel_id: int) -> Tensor:
+    raise _missing.refusal("xm.send", "Use xm.collective_permute or torch.distributed.send.")
+
+
+def recv(output: Tensor, channel_id: int) -> Tensor:
+    raise _missing.refusal("xm.recv", "Use xm.collective_permute or torch.distributed.recv.")
+
+
+__getattr__ = _missing.only(
+    ("get_stablehlo", "get_stablehlo_bytecode"), __name__, _missing.SEE_DUMP
+)

@@ -1,0 +1,20 @@
+"""Importing this adds init_method="xla://". The backend "xla" itself comes with Instep."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from instep import _job
+
+
+def _meet(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
+    if _job.world_size() == 1:
+        return iter([(dist.HashStore(), 0, 1)])
+    return dist.rendezvous("env://", **options)
+
+
+dist.register_rendezvous_handler("xla", _meet)
+
+# What `isinstance(torch.distributed.group.WORLD, ...)` is tested against.
+ProcessGroupXla = dist.ProcessGroup

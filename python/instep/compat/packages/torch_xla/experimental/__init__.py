@@ -1,0 +1,2 @@
+def eager_mode(enable: bool) -> None:
+    """Instep's programs give eager mode's results, and end by themselves, so there is one mode."""

@@ -1,0 +1,95 @@
+"""Questions about the job. None of them starts the device."""
+
+import os
+from typing import Any
+
+from instep import _job, _spawn
+from instep._native import check_platform, core
+
+from . import _missing
+
+
+def device_type() -> str:
+    return "CPU"
+
+
+def set_device_type(pjrt_device: str) -> None:
+    check_platform(pjrt_device)
+
+
+def using_pjrt() -> bool:
+    return True
+
+
+def is_bf16_supported() -> bool:
+    return True
+
+
+def world_size() -> int:
+    return _job.world_size()
+
+
+def global_ordinal() -> int:
+    return _job.ordinal()
+
+
+def local_ordinal() -> int:
+    return _job.local_ordinal()
+
+
+def host_index() -> int:
+    return _job.host_index()
+
+
+def local_process_count() -> int:
+    return _job.local_size()
+
+
+def local_device_count() -> int:
+    return _spawn.granted_replicas() or 1
+
+
+def global_device_count() -> int:
+    """Before a spawn, as many as it will start."""
+    return max(world_size(), local_device_count())
+
+
+def addressable_device_count() -> int:
+    return 1
+
+
+process_index = global_ordinal
+process_count = world_size
+global_runtime_device_count = global_device_count
+addressable_runtime_device_count = addressable_device_count
+
+
+def runtime_device_attributes(device: str) -> dict[str, Any]:
+    return {}
+
+
+def global_runtime_device_attributes() -> list[dict[str, Any]]:
+    return [{"name": f"{device_type()}:{ordinal}"} for ordinal in range(global_device_count())]
+
+
+def get_master_ip() -> str:
+    return os.environ.get("MASTER_ADDR", "127.0.0.1")
+
+
+def is_spmd() -> bool:
+    return False
+
+
+def use_spmd(auto: bool | None = False) -> None:
+    raise _missing.refusal("use_spmd", _missing.NO_SPMD)
+
+
+def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> None:
+    """Replicas may share a folder and all write to it, so `readonly` has nothing to protect."""
+    if core.is_started():
+        raise RuntimeError("initialize_cache must come before the first use of the device.")
+    os.environ["INSTEP_CACHE"] = os.fspath(path)
+
+
+def get_num_cached_compilation_graph() -> int:
+    return int(_job.metrics()["compilations"]) if core.is_started() else 0
