@@ -78,7 +78,8 @@ def convolutions():
         (partial(F.conv1d, stride=3, padding=4), *randn((2, 3, 11), (5, 3, 2), (5,))),
         (partial(F.conv2d, stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2),
          *randn((3, 4, 8, 7), (6, 2, 3, 2), (6,))),
-        (partial(F.conv2d, padding=1, groups=3), *map(channels_last, randn((2, 3, 5, 4), (6, 1, 3, 3)))),
+        (partial(F.conv2d, padding=1, groups=3),
+         *map(channels_last, randn((2, 3, 5, 4), (6, 1, 3, 3)))),
         (partial(F.conv3d, stride=2, padding=(0, 1, 1)), *randn((1, 2, 4, 5, 6), (3, 2, 2, 3, 1))),
         (partial(up1, stride=1, dilation=3, output_padding=2), *randn((2, 3, 4), (3, 2, 3), (2,))),
         (partial(up2, stride=(2, 3), padding=(2, 0), output_padding=1, groups=2),
@@ -94,6 +95,25 @@ def convolutions():
 @pytest.mark.parametrize("dtype", ROUNDINGS, ids=str)
 def test_convolutions(dtype):
     check(convolutions(), dtype)
+
+
+def test_convolutions_with_many_channels():
+    def both_formats(function, *shapes):
+        x, weight, *bias = randn(*shapes)
+        last = channels_last(x), channels_last(weight)
+        return [(function, x, weight, *bias), (function, *last, *bias)]
+
+    uneven = partial(F.conv2d, stride=(2, 3), padding=(3, 1), dilation=(2, 1), groups=2)
+    upward = partial(F.conv_transpose2d, stride=(1, 2), dilation=(3, 2), padding=1, groups=2)
+    check(
+        both_formats(partial(F.conv2d, padding=1), (3, 48, 25, 23), (35, 48, 3, 3), (35,))
+        + both_formats(uneven, (2, 26, 9, 12), (34, 13, 3, 2), (34,))
+        + both_formats(partial(F.conv2d, stride=2), (2, 16, 8, 8), (32, 16, 1, 1))
+        + both_formats(partial(F.conv2d, stride=2, padding=3), (2, 3, 20, 20), (16, 3, 7, 7))
+        + both_formats(partial(upward, output_padding=(2, 1)), (2, 24, 4, 5), (24, 17, 2, 3), (34,))
+        + both_formats(partial(F.conv1d, stride=4, padding=5), (1, 12, 2), (12, 12, 3))
+        + both_formats(partial(F.conv3d, stride=(1, 2, 2)), (2, 12, 4, 5, 6), (20, 12, 2, 3, 2))
+    )
 
 
 def test_convolutions_keep_eagers_memory_format():
@@ -163,6 +183,20 @@ def test_products(dtype):
     check(products(randn) + without_addend, dtype)
 
 
+def test_products_of_every_layout_and_remainder():
+    cases = [(torch.addmm, *randn((37,), (rows, 21), (21, 37))) for rows in range(8, 14)]
+    cases += [
+        (F.linear, *randn((1700, 20), (24, 20), (24,))),
+        (F.linear, *randn((40, 801), (530, 801))),
+        (lambda c, a, b: torch.addmm(c, a.T, b.T), *randn((33, 1), (19, 33), (50, 19))),
+        (lambda a, b: a[1:, ::2] @ b[::3, 2::2], *randn((20, 30), (45, 70))),
+        (lambda a, b: a.expand(9, 17) @ b.expand(17, 20), *randn((17,), (17, 1))),
+        (torch.baddbmm, *randn((3, 1, 90), (3, 100, 130), (3, 130, 90))),
+        (torch.mm, *randn((16, 1), (1, 16))),
+    ]
+    check(cases)
+
+
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int8], ids=str)
 def test_products_of_integers_are_exact(dtype):
     cases = products(lambda *shapes: [torch.randint(-99, 99, s, dtype=dtype) for s in shapes])
@@ -197,6 +231,32 @@ def test_attention():
             (partial(attend, scale=0.7), *randn((3, 5, 6), (3, 7, 6), (3, 7, 2))),
         ]
     )
+
+
+def test_attention_over_long_and_ragged_sequences():
+    def operands(queries, keys, width, key_heads=2):
+        return randn((2, 2, queries, width), *[(2, key_heads, keys, width)] * 2)
+
+    causal = partial(attend, is_causal=True, enable_gqa=True)
+    check(
+        [
+            (causal, *operands(211, 211, 16)),
+            (causal, *operands(100, 37, 20, key_heads=1)),
+            (causal, *operands(13, 130, 1)),
+            (partial(attend, scale=-0.2), *operands(1, 300, 40)),
+            (attend, *operands(99, 50, 8), torch.rand(2, 1, 1, 50) < 0.7),
+            (lambda *each: attend(*(x.mT for x in each)), *operands(9, 9, 9)),
+        ]
+    )
+
+
+@pytest.mark.usefixtures("each_path")
+@pytest.mark.parametrize("function", [torch.softmax, torch.log_softmax])
+def test_softmax(function):
+    special = torch.tensor([[0, -math.inf, 1], [-math.inf] * 3, [0, math.nan, 1], [0, math.inf, 1]])
+    far_apart = torch.randn(4, 25).repeat(1, 2) * 40 - 200
+    rows = [*randn((3, 1), (3, 8), (5, 21), (2, 2500)), far_apart, special]
+    check([(partial(function, dim=-1), x) for x in rows])
 
 
 def test_attention_drops_weights_and_differentiates_those_it_kept():

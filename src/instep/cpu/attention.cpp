@@ -1,3 +1,8 @@
+#include "instep/cpu/avx2/attention.h"
+
+#include <array>
+#include <optional>
+
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward_cpu_dispatch.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_cpu_dispatch.h>
@@ -7,61 +12,154 @@
 namespace instep::cpu {
 namespace {
 
-// The operands for some of the samples.
-struct Samples {
-  Samples(const Kernel& kernel, int64_t begin, int64_t end)
+at::Tensor with_contiguous_rows(const at::Tensor& x) {
+  return x.stride(-1) == 1 ? x : x.contiguous();
+}
+
+// Each tensor is [batch, heads, length, ...].
+struct Attention {
+  explicit Attention(const Kernel& kernel)
       : kernel(kernel),
-        begin(begin),
-        end(end),
+        query(input(0)),
+        key(input(1)),
+        value(input(2)),
         is_causal(kernel.call.attribute<int64_t>("is_causal") != 0),
-        scale(kernel.call.attribute<double>("scale")) {}
-
-  at::Tensor input(size_t i) const {
-    const at::Tensor x = kernel.inputs[i].slice(0, begin, end);
-    return x.stride(-1) == 1 ? x : x.contiguous();
+        scale(kernel.call.attribute<double>("scale")) {
+    const at::Tensor& given = kernel.inputs[3];
+    if (!given.defined()) return;
+    std::vector<int64_t> shape = given.sizes().vec();
+    shape.back() = key.size(2);
+    mask = with_contiguous_rows(given.expand(shape))
+               .expand({query.size(0), query.size(1), query.size(2), key.size(2)});
   }
 
-  std::optional<at::Tensor> mask() const {
-    const at::Tensor& mask = kernel.inputs[3];
-    if (!mask.defined()) return std::nullopt;
-    const at::Tensor& query = kernel.inputs[0];
-    const at::Tensor whole =
-        mask.expand({query.size(0), query.size(1), query.size(2), kernel.inputs[1].size(2)})
-            .slice(0, begin, end);
-    return whole.stride(-1) == 1 ? whole : whole.contiguous();
-  }
-
-  void store_length_first(size_t i, const at::Tensor& x) const {
-    kernel.outputs[i].slice(0, begin, end).copy_(x.transpose(1, 2));
-  }
+  at::Tensor input(size_t i) const { return with_contiguous_rows(kernel.inputs[i]); }
+  // Results are stored with the length before the heads.
+  at::Tensor output(size_t i) const { return kernel.outputs[i].transpose(1, 2); }
 
   const Kernel& kernel;
-  int64_t begin;
-  int64_t end;
+  at::Tensor query;
+  at::Tensor key;
+  at::Tensor value;
+  std::optional<at::Tensor> mask;
   bool is_causal;
   double scale;
 };
 
-void attention(const Kernel& kernel) {
-  kernel.call.parallel_for(kernel.inputs[0].size(0), 1, [&](int64_t begin, int64_t end) {
-    const Samples part(kernel, begin, end);
+void attend_with_libtorch(const Attention& a) {
+  a.kernel.call.parallel_for(a.query.size(0), 1, [&](int64_t begin, int64_t end) {
+    const auto part = [&](const at::Tensor& x) { return x.slice(0, begin, end); };
     const auto [output, log_sum_exp] = at::cpu::_scaled_dot_product_flash_attention_for_cpu(
-        part.input(0), part.input(1), part.input(2), 0, part.is_causal, part.mask(), part.scale);
-    part.store_length_first(0, output);
-    kernel.outputs[1].slice(0, begin, end).copy_(log_sum_exp);
+        part(a.query), part(a.key), part(a.value), 0, a.is_causal,
+        a.mask ? std::optional(part(*a.mask)) : std::nullopt, a.scale);
+    part(a.output(0)).copy_(output);
+    part(a.kernel.outputs[1]).copy_(log_sum_exp);
   });
 }
 
-void attention_backward(const Kernel& kernel) {
-  kernel.call.parallel_for(kernel.inputs[0].size(0), 1, [&](int64_t begin, int64_t end) {
-    const Samples part(kernel, begin, end);
+void differentiate_with_libtorch(const Attention& a) {
+  const std::array saved{a.input(4), a.input(5), a.input(6)};
+  a.kernel.call.parallel_for(a.query.size(0), 1, [&](int64_t begin, int64_t end) {
+    const auto part = [&](const at::Tensor& x) { return x.slice(0, begin, end); };
+    const auto& [grad, output, log_sum_exp] = saved;
     const auto [query, key, value] = at::cpu::_scaled_dot_product_flash_attention_for_cpu_backward(
-        part.input(4), part.input(0), part.input(1), part.input(2), part.input(5), part.input(6), 0,
-        part.is_causal, part.mask(), part.scale);
-    part.store_length_first(0, query);
-    part.store_length_first(1, key);
-    part.store_length_first(2, value);
+        part(grad), part(a.query), part(a.key), part(a.value), part(output), part(log_sum_exp), 0,
+        a.is_causal, a.mask ? std::optional(part(*a.mask)) : std::nullopt, a.scale);
+    part(a.output(0)).copy_(query);
+    part(a.output(1)).copy_(key);
+    part(a.output(2)).copy_(value);
   });
+}
+
+// A tensor's matrix for each query head. Several may share one of a key or a value.
+class PerHead {
+ public:
+  PerHead(const Attention& a, at::Tensor x)
+      : x_(std::move(x)),
+        heads_(a.query.size(1)),
+        rows_(offsets_along(x_, 2)),
+        columns_(avx2::offsets_of({x_.size(3), 1})) {}
+
+  // `index` counts the heads of all samples.
+  avx2::Target operator[](int64_t index) const {
+    const int64_t head = index % heads_ * x_.size(1) / heads_;
+    return {floats(x_) + index / heads_ * x_.stride(0) + head * x_.stride(1), rows_, columns_};
+  }
+
+ private:
+  at::Tensor x_;
+  int64_t heads_;
+  avx2::Table rows_;
+  avx2::Table columns_;
+};
+
+class Heads {
+ public:
+  explicit Heads(const Attention& a)
+      : a_(a), query_(a, a.query), key_(a, a.key), value_(a, a.value) {
+    if (a.mask) mask_.emplace(a, *a.mask);
+  }
+
+  avx2::Head operator[](int64_t i) const {
+    return {query_[i],
+            key_[i],
+            value_[i],
+            mask_ ? (*mask_)[i] : avx2::Target{},
+            static_cast<float>(a_.scale),
+            a_.is_causal};
+  }
+
+  int64_t count() const { return a_.query.size(0) * a_.query.size(1); }
+  // How many are worth waking a thread for.
+  int64_t grain() const {
+    return kMultiplicationsForAThread / (2 * a_.query.size(2) * a_.key.size(2) * a_.key.size(3)) +
+           1;
+  }
+
+ private:
+  const Attention& a_;
+  PerHead query_;
+  PerHead key_;
+  PerHead value_;
+  std::optional<PerHead> mask_;
+};
+
+void attend_with_avx2(const Attention& a) {
+  const Heads heads(a);
+  const PerHead outputs(a, a.output(0));
+  a.kernel.call.parallel_for(heads.count(), heads.grain(), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      avx2::attend(heads[i], outputs[i], floats(a.kernel.outputs[1]) + i * a.query.size(2));
+    }
+  });
+}
+
+void differentiate_with_avx2(const Attention& a) {
+  const Heads heads(a);
+  const PerHead grads(a, a.input(4));
+  const PerHead outputs(a, a.input(5));
+  const at::Tensor log_sum_exp = a.kernel.inputs[6].contiguous();
+  const std::array results{PerHead(a, a.output(0)), PerHead(a, a.output(1)),
+                           PerHead(a, a.output(2))};
+  // The heads that share a key go to one thread.
+  const int64_t group = a.query.size(1) / a.key.size(1);
+  a.kernel.call.parallel_for(
+      heads.count() / group, heads.grain() / group, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin * group; i < end * group; ++i) {
+          avx2::attend_backward(
+              heads[i], outputs[i], floats(log_sum_exp) + i * a.query.size(2),
+              {grads[i], results[0][i], results[1][i], results[2][i], i % group > 0});
+        }
+      });
+}
+
+void attention(const Kernel& kernel) {
+  (suits_avx2(kernel.inputs[0]) ? attend_with_avx2 : attend_with_libtorch)(Attention(kernel));
+}
+
+void attention_backward(const Kernel& kernel) {
+  (suits_avx2(kernel.inputs[0]) ? differentiate_with_avx2
+                                : differentiate_with_libtorch)(Attention(kernel));
 }
 
 INSTEP_CPU_HANDLER("attention", attention);

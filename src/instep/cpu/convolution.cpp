@@ -1,5 +1,7 @@
 // Each of a convolution's image, filter and response from the other two.
 
+#include "instep/cpu/avx2/convolution.h"
+
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 
@@ -68,23 +70,51 @@ at::Tensor result(const Kernel& kernel) {
   return kernel.outputs[0].permute(Convolution::list(kernel, "order"));
 }
 
-template <auto kPart>
-void for_each_sample(const Kernel& kernel) {
-  const Convolution convolution(kernel);
+avx2::Convolution with_avx2(const Kernel& kernel) {
+  const Invocation& call = kernel.call;
+  return {call.array("stride"), call.array("padding"), call.array("dilation"),
+          call.attribute<int64_t>("groups"), call.threads()};
+}
+
+template <class T = const float>
+avx2::Array<T> array_of(const at::Tensor& x) {
+  return {floats(x), x.sizes(), x.strides()};
+}
+
+// With few channels in a group, most of each tile of the products would be empty.
+bool fills_tiles(const Kernel& kernel, const at::Tensor& x) {
+  constexpr int64_t kFewestChannels = 12;
+  return suits_avx2(x) && x.size(1) >= kFewestChannels * kernel.call.attribute<int64_t>("groups");
+}
+
+template <auto kWithAvx2, auto kWithLibtorch>
+void apply_filter(const Kernel& kernel) {
   const at::Tensor out = result(kernel);
+  const at::Tensor& x = kernel.inputs[0];
+  const at::Tensor& filter = kernel.inputs[1];
+  const at::Tensor bias = kernel.inputs[2].defined() ? kernel.inputs[2].contiguous() : at::Tensor();
+  if (fills_tiles(kernel, out)) {
+    return (with_avx2(kernel).*kWithAvx2)(array_of(x), array_of(filter), floats(bias),
+                                          array_of<float>(out));
+  }
+  const Convolution convolution(kernel);
   kernel.call.parallel_for(out.size(0), 1, [&](int64_t begin, int64_t end) {
     const at::Tensor part = out.slice(0, begin, end);
-    part.copy_((convolution.*kPart)(kernel.inputs[0].slice(0, begin, end), kernel.inputs[1],
-                                    kernel.inputs[2], part));
+    part.copy_((convolution.*kWithLibtorch)(x.slice(0, begin, end), filter, bias, part));
   });
 }
 
-constexpr auto response = for_each_sample<&Convolution::response>;
-constexpr auto image = for_each_sample<&Convolution::image>;
+constexpr auto response = apply_filter<&avx2::Convolution::response, &Convolution::response>;
+constexpr auto image = apply_filter<&avx2::Convolution::image, &Convolution::image>;
 
 void filter(const Kernel& kernel) {
   const at::Tensor out = result(kernel);
-  out.copy_(Convolution(kernel).filter(kernel.inputs[0], kernel.inputs[1], out));
+  const at::Tensor& image = kernel.inputs[0];
+  const at::Tensor& response = kernel.inputs[1];
+  if (fills_tiles(kernel, response)) {
+    return with_avx2(kernel).filter(array_of(image), array_of(response), array_of<float>(out));
+  }
+  out.copy_(Convolution(kernel).filter(image, response, out));
 }
 
 INSTEP_CPU_HANDLER("convolution_response", response);

@@ -43,7 +43,7 @@ int64_t core_count() {
 
 // Whoever is free claims the next range. The caller claims too, so a busy pool cannot stall it.
 struct SharedLoop {
-  const std::function<void(int64_t, int64_t)>* work = nullptr;
+  const Work* work = nullptr;
   int64_t count = 0;
   int64_t ranges = 0;
   std::atomic<int64_t> claimed = 0;
@@ -89,8 +89,7 @@ std::span<const int64_t> Invocation::array(std::string_view name) const {
   return {values.begin(), values.size()};
 }
 
-void Invocation::parallel_for(int64_t count, int64_t grain,
-                              const std::function<void(int64_t, int64_t)>& work) const {
+void Invocation::parallel_for(int64_t count, int64_t grain, const Work& work) const {
   const int64_t ranges = std::min(core_count(), count / std::max<int64_t>(grain, 1));
   if (ranges <= 1) return work(0, count);
   const auto loop = std::make_shared<SharedLoop>();

@@ -8,6 +8,7 @@
 
 #include <xla/ffi/api/ffi.h>
 
+#include "instep/cpu/parallel_for.h"
 #include "instep/hlo/type.h"
 
 namespace instep::cpu {
@@ -34,8 +35,8 @@ class Invocation {
 
   // Splits [0, count) into one range for each core, none shorter than `grain`, and runs them on
   // XLA's own threads. A second pool, such as OpenMP's, would fight those for the cores.
-  void parallel_for(int64_t count, int64_t grain,
-                    const std::function<void(int64_t begin, int64_t end)>& work) const;
+  void parallel_for(int64_t count, int64_t grain, const Work& work) const;
+  ParallelFor threads() const { return std::bind_front(&Invocation::parallel_for, this); }
 
  private:
   mutable xla::ffi::ThreadPool pool_;

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include "instep/cpu/avx2/processor.h"
 #include "instep/lower/dtype.h"
 
 namespace instep::cpu {
@@ -39,11 +40,16 @@ Kernel::Kernel(const Invocation& invocation) : call(invocation) {
   }
 }
 
+bool suits_avx2(const at::Tensor& x) {
+  return x.scalar_type() == at::kFloat && avx2::suits_processor();
+}
+
+avx2::Table offsets_along(const at::Tensor& x, int64_t dim) {
+  return avx2::offsets_of({x.size(dim), x.stride(dim)});
+}
+
 at::Tensor as_rows(const at::Tensor& x) { return x.contiguous().view({-1, x.size(-1)}); }
 
-int64_t row_grain(const at::Tensor& rows) {
-  constexpr int64_t kElementsForAThread = 1 << 15;
-  return kElementsForAThread / rows.size(1) + 1;
-}
+int64_t row_grain(const at::Tensor& rows) { return kElementsForAThread / rows.size(1) + 1; }
 
 }  // namespace instep::cpu

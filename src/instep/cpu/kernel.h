@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 
+#include "instep/cpu/avx2/matrix.h"
 #include "instep/cpu/handler.h"
 
 namespace instep::cpu {
@@ -16,6 +17,17 @@ struct Kernel {
   c10::SmallVector<at::Tensor, 8> inputs;
   c10::SmallVector<at::Tensor, 3> outputs;
 };
+
+// Whether the kernels in avx2/ serve this tensor on this processor. libtorch's serve the rest.
+bool suits_avx2(const at::Tensor& x);
+
+// The offsets along one dimension. A negative `dim` counts from the end.
+avx2::Table offsets_along(const at::Tensor& x, int64_t dim);
+
+// The data of a float32 tensor. Null for an undefined one.
+inline float* floats(const at::Tensor& x) {
+  return x.defined() ? static_cast<float*>(x.data_ptr()) : nullptr;
+}
 
 // A contiguous matrix with the last dimension of `x` as its rows.
 at::Tensor as_rows(const at::Tensor& x);

@@ -59,8 +59,6 @@ at::Tensor or_filled(const at::Tensor& parameter, int64_t width, float value) {
   return parameter.defined() ? parameter.contiguous() : at::full({width}, value, at::kFloat);
 }
 
-float* floats(const at::Tensor& x) { return x.data_ptr<float>(); }
-
 void layer_norm(const Kernel& kernel) {
   const at::Tensor rows = as_rows(kernel.inputs[0]);
   const int64_t width = rows.size(1);

@@ -1,3 +1,5 @@
+#include "instep/cpu/avx2/softmax.h"
+
 #include <ATen/ops/_log_softmax_backward_data_cpu_dispatch.h>
 #include <ATen/ops/_log_softmax_cpu_dispatch.h>
 #include <ATen/ops/_softmax_backward_data_cpu_dispatch.h>
@@ -8,31 +10,47 @@
 namespace instep::cpu {
 namespace {
 
-template <auto kOut>
+template <auto kOut, auto kRow>
 void forward(const Kernel& kernel) {
   const at::Tensor x = as_rows(kernel.inputs[0]);
   const at::Tensor y = as_rows(kernel.outputs[0]);
   kernel.call.parallel_for(x.size(0), row_grain(x), [&](int64_t begin, int64_t end) {
+    if (suits_avx2(x)) {
+      const int64_t width = x.size(1);
+      for (int64_t i = begin * width; i < end * width; i += width) {
+        kRow(floats(x) + i, floats(y) + i, width);
+      }
+      return;
+    }
     at::Tensor part = y.slice(0, begin, end);
     kOut(part, x.slice(0, begin, end), 1, false);
   });
 }
 
-template <auto kOut>
+template <auto kOut, auto kRow>
 void backward(const Kernel& kernel) {
   const at::Tensor grad = as_rows(kernel.inputs[0]);
   const at::Tensor y = as_rows(kernel.inputs[1]);
   const at::Tensor x_grad = as_rows(kernel.outputs[0]);
   kernel.call.parallel_for(y.size(0), row_grain(y), [&](int64_t begin, int64_t end) {
+    if (suits_avx2(y)) {
+      const int64_t width = y.size(1);
+      for (int64_t i = begin * width; i < end * width; i += width) {
+        kRow(floats(grad) + i, floats(y) + i, floats(x_grad) + i, width);
+      }
+      return;
+    }
     at::Tensor part = x_grad.slice(0, begin, end);
     kOut(part, grad.slice(0, begin, end), y.slice(0, begin, end), 1, y.scalar_type());
   });
 }
 
-constexpr auto softmax = forward<at::cpu::_softmax_out>;
-constexpr auto log_softmax = forward<at::cpu::_log_softmax_out>;
-constexpr auto softmax_backward = backward<at::cpu::_softmax_backward_data_out>;
-constexpr auto log_softmax_backward = backward<at::cpu::_log_softmax_backward_data_out>;
+constexpr auto softmax = forward<at::cpu::_softmax_out, avx2::softmax>;
+constexpr auto log_softmax = forward<at::cpu::_log_softmax_out, avx2::log_softmax>;
+constexpr auto softmax_backward =
+    backward<at::cpu::_softmax_backward_data_out, avx2::softmax_backward>;
+constexpr auto log_softmax_backward =
+    backward<at::cpu::_log_softmax_backward_data_out, avx2::log_softmax_backward>;
 
 INSTEP_CPU_HANDLER("softmax", softmax);
 INSTEP_CPU_HANDLER("log_softmax", log_softmax);

@@ -28,7 +28,11 @@ struct Attention {
                 query.size(0) == key.size(0) && query.size(3) == key.size(3) && key.size(1) > 0 &&
                 query.size(1) % key.size(1) == 0 && dropout == 0,
             "unsuitable operands");
-    if (mask) broadcast_to(mask, {query.size(0), query.size(1), query.size(2), key.size(2)});
+    if (!mask) return;
+    require(mask.rank() >= 2 &&
+                (mask.dtype() == query.dtype() || mask.dtype() == arithmetic_dtype(query.dtype())),
+            "an unsuitable mask");
+    broadcast_to(mask, {query.size(0), query.size(1), query.size(2), key.size(2)});
   }
 
   // Gives each query head its own copy of the key or value head that it shares.

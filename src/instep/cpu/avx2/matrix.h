@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <type_traits>
+#include <vector>
+
+namespace instep::cpu::avx2 {
+
+using Table = std::vector<int64_t>;
+using Offsets = std::span<const int64_t>;
+
+// Element (i, j) is at data[rows[i] + columns[j]]. That describes any strided matrix, and the
+// patches of an image too.
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  Offsets rows;
+  Offsets columns;
+
+  // NOLINTNEXTLINE(google-explicit-constructor): as a pointer converts.
+  operator Matrix<const T>() const
+    requires(!std::is_const_v<T>)
+  {
+    return {data, rows, columns};
+  }
+
+  T* row(int64_t i) const { return data + rows[i]; }
+  int64_t height() const { return std::ssize(rows); }
+  int64_t width() const { return std::ssize(columns); }
+  Matrix transposed() const { return {data, columns, rows}; }
+  Matrix with_rows(int64_t first, int64_t count) const {
+    return {data, rows.subspan(first, count), columns};
+  }
+  Matrix with_columns(int64_t first, int64_t count) const {
+    return {data, rows, columns.subspan(first, count)};
+  }
+};
+
+using Source = Matrix<const float>;
+using Target = Matrix<float>;
+
+struct Axis {
+  int64_t size = 1;
+  int64_t stride = 0;
+};
+
+// The offset of each step along it.
+Table offsets_of(Axis axis);
+// Each of `inner` after each of `outer`.
+Table outer_sum(Offsets outer, Offsets inner);
+
+// The rows of `to` must be contiguous.
+void copy(const Source& from, const Target& to);
+
+inline bool is_contiguous(Offsets offsets) {
+  int64_t differences = 0;
+  for (size_t i = 1; i < offsets.size(); ++i) differences |= offsets[i] - offsets[i - 1] - 1;
+  return differences == 0;
+}
+
+}  // namespace instep::cpu::avx2

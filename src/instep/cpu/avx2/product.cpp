@@ -1,0 +1,164 @@
+#include "instep/cpu/avx2/product.h"
+
+#include <algorithm>
+
+#include "instep/cpu/avx2/scratch.h"
+#include "instep/cpu/avx2/simd.h"
+#include "instep/cpu/avx2/tile.h"
+
+namespace instep::cpu::avx2 {
+#ifdef TUNE
+int64_t kMostDepth = 384, kBlockFloats = 1 << 16, kMostRows = 1536, kPf = 1;
+#endif
+namespace {
+
+#ifndef TUNE
+// A strip of the left operand stays in the first cache, and a block of the right in the second.
+constexpr int64_t kMostDepth = 384;
+constexpr int64_t kBlockFloats = 1 << 16;
+constexpr int64_t kMostRows = 1536;
+constexpr int64_t kPf = 0;
+#endif
+
+// The size of the fewest equal blocks of at most about `most`, as a multiple of `unit`.
+int64_t block_size(int64_t total, int64_t most, int64_t unit) {
+  return round_up(divide_up(total, divide_up(total, most)), unit);
+}
+
+std::vector<Run> runs_of(Offsets offsets) {
+  std::vector<Run> runs;
+  for (const int64_t offset : offsets) {
+    if (runs.empty() || runs.back().offset + runs.back().length != offset) runs.push_back({offset});
+    ++runs.back().length;
+  }
+  return runs;
+}
+
+// A block of the left operand: in place if its rows are mostly contiguous, and packed otherwise.
+class LeftBlock {
+ public:
+  explicit LeftBlock(const Source& matrix)
+      : matrix_(matrix),
+        runs_(runs_of(matrix.columns)),
+        is_packed_(std::ssize(runs_) * kLanes > matrix.width()),
+        packed_(is_packed_ ? round_up(matrix.height(), kTileHeight) * matrix.width() : 0) {
+    if (is_packed_) {
+      pack<kTileHeight>(matrix.transposed(), packed_.data());
+      runs_ = {{.offset = 0, .length = matrix.width()}};
+    }
+  }
+
+  // Points `strip` at the rows from `top` on.
+  void aim(Strip& strip, int64_t top) const {
+    strip.runs = runs_;
+    strip.step = is_packed_ ? kTileHeight : 1;
+    for (int64_t i = 0; i < strip.out.height(); ++i) {
+      strip.left[i] = is_packed_ ? packed_.data() + top * matrix_.width() + i
+                                 : matrix_.data + matrix_.rows[top + i];
+    }
+  }
+
+  // Writes the cache lines of those rows, and returns their end.
+  const float** list_lines(int64_t top, const float** lines) const {
+    const int64_t end = std::min(top + kTileHeight, matrix_.height());
+    if (is_packed_ || runs_.size() > 1) return lines;
+    for (int64_t at = 0; at < matrix_.width(); at += kLineFloats) {
+      for (int64_t row = top; row < end; ++row) {
+        *lines++ = matrix_.data + matrix_.rows[row] + runs_[0].offset + at;
+      }
+    }
+    return lines;
+  }
+
+ private:
+  Source matrix_;
+  std::vector<Run> runs_;
+  bool is_packed_;
+  Scratch packed_;
+};
+
+void multiply_block(const LeftBlock& left, const Product& block, float* panels) {
+  pack<kTileWidth>(block.right, panels);
+  Strip strip{.right = panels,
+              .panel_stride = block.right.height() * kTileWidth,
+              .is_dense = is_contiguous(block.out.columns),
+              .accumulates = block.accumulates,
+              .bias = block.bias};
+  std::array<const float*, 1024> lines;
+  for (int64_t top = 0; top < block.out.height(); top += kTileHeight) {
+    strip.out = block.out.with_rows(top, std::min(kTileHeight, block.out.height() - top));
+    left.aim(strip, top);
+    if (kPf) strip.upcoming = {lines.data(), left.list_lines(top + kTileHeight, lines.data())};
+    multiply(strip);
+  }
+}
+
+Product with_rows(Product product, int64_t first, int64_t most) {
+  const int64_t count = std::min(most, product.out.height() - first);
+  product.left = product.left.with_rows(first, count);
+  product.out = product.out.with_rows(first, count);
+  return product;
+}
+
+Product with_columns(Product product, int64_t first, int64_t most) {
+  const int64_t count = std::min(most, product.out.width() - first);
+  product.right = product.right.with_columns(first, count);
+  product.out = product.out.with_columns(first, count);
+  if (product.bias) product.bias += first;
+  return product;
+}
+
+Product with_depth(Product product, int64_t first, int64_t most) {
+  const int64_t count = std::min(most, product.left.width() - first);
+  product.left = product.left.with_columns(first, count);
+  product.right = product.right.with_rows(first, count);
+  product.accumulates |= first > 0;
+  return product;
+}
+
+void fill_with_bias(const Product& product) {
+  for (int64_t i = 0; i < product.out.height(); ++i) {
+    for (int64_t j = 0; j < product.out.width(); ++j) {
+      product.out.row(i)[product.out.columns[j]] = product.bias ? product.bias[j] : 0;
+    }
+  }
+}
+
+void multiply(const Product& product) {
+  if (product.left.width() == 0) return product.accumulates ? void() : fill_with_bias(product);
+  const int64_t height = block_size(product.out.height(), kMostRows, kTileHeight);
+  const int64_t depth = block_size(product.left.width(), kMostDepth, kLanes);
+  const int64_t width = block_size(product.out.width(), kBlockFloats / depth, kTileWidth);
+  const Scratch panels(depth * width);
+  for (int64_t top = 0; top < product.out.height(); top += height) {
+    for (int64_t inner = 0; inner < product.left.width(); inner += depth) {
+      const Product slab = with_depth(with_rows(product, top, height), inner, depth);
+      const LeftBlock left(slab.left);
+      for (int64_t first = 0; first < product.out.width(); first += width) {
+        multiply_block(left, with_columns(slab, first, width), panels.data());
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void multiply_all(int64_t count, const ParallelFor& parallel_for,
+                  const std::function<Product(int64_t)>& product_at) {
+  const Product sample = product_at(0);
+  // Each thread reads all of the operand that is not split, so split the larger.
+  const bool by_rows = sample.out.height() > sample.out.width();
+  const int64_t unit = by_rows ? kTileHeight : kTileWidth;
+  const int64_t units = divide_up(by_rows ? sample.out.height() : sample.out.width(), unit);
+  const int64_t work = sample.out.height() * sample.out.width() * (sample.left.width() + 1);
+  parallel_for(count * units, kMultiplicationsForAThread * units / work + 1,
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t index = begin / units; index * units < end; ++index) {
+                   const int64_t first = std::max<int64_t>(begin - index * units, 0);
+                   multiply((by_rows ? with_rows : with_columns)(
+                       product_at(index), first * unit, (end - index * units - first) * unit));
+                 }
+               });
+}
+
+}  // namespace instep::cpu::avx2

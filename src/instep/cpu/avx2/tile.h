@@ -1,0 +1,51 @@
+#pragma once
+
+// The inner loops of a product, after Goto and van de Geijn's "Anatomy of high-performance matrix
+// multiplication": a tile of the result stays in registers while the operands stream past.
+
+#include <array>
+
+#include "instep/cpu/avx2/matrix.h"
+
+namespace instep::cpu::avx2 {
+
+// Twelve of the sixteen registers.
+constexpr int64_t kTileHeight = 6;
+constexpr int64_t kTileWidth = 16;
+
+// Copies `matrix` into panels of kWidth columns, each of them row after row. The last panel is
+// filled up with zeros.
+template <int64_t kWidth>
+void pack(const Source& matrix, float* panels);
+
+// A stretch of the left operand's columns at equal distances.
+struct Run {
+  int64_t offset = 0;
+  int64_t length = 0;
+};
+
+// One row of tiles: out = left @ right + addend.
+struct Strip {
+  // The left operand is read in place. `step` is the distance between the columns of a run.
+  std::array<const float*, kTileHeight> left{};
+  std::span<const Run> runs;
+  int64_t step = 1;
+
+  // The right operand is packed, with this distance between its panels.
+  const float* right = nullptr;
+  int64_t panel_stride = 0;
+
+  Target out;
+  // Whether the caller knows the columns of `out` to be neighbours in memory.
+  bool is_dense = false;
+  // The addend is what `out` holds, or else this row, or else zero.
+  bool accumulates = false;
+  const float* bias = nullptr;
+
+  // Cache lines to fetch meanwhile.
+  std::span<const float* const> upcoming;
+};
+
+void multiply(const Strip& strip);
+
+}  // namespace instep::cpu::avx2
