@@ -1,8 +1,10 @@
 #include "instep/bindings/bindings.h"
+#include "instep/device/registration.h"
 
 PYBIND11_MODULE(_C, module) {
   module.attr("version") = INSTEP_VERSION;
   module.def("install_python_host", instep::bindings::install_python_host);
+  module.def("register_other_forms", instep::device::register_other_forms);
   // An exception in an atexit function does not change the exit status.
   module.def("fail_at_exit", [] { Py_AtExit([] { std::_Exit(1); }); });
   instep::bindings::bind_device(module);

@@ -3,87 +3,14 @@
 #include <algorithm>
 #include <map>
 
-#include <ATen/MemoryOverlap.h>
-#include <torch/library.h>
-
-#include "instep/device/copy.h"
 #include "instep/device/fallback.h"
+#include "instep/device/forms.h"
 
 namespace instep::device {
 namespace {
 
 using c10::Argument;
 using c10::OperatorHandle;
-using torch::jit::Stack;
-
-class LoweredKernel final : public c10::OperatorKernel {
- public:
-  explicit LoweredKernel(std::shared_ptr<Op> op) : op_(std::move(op)) {}
-
-  void operator()(const OperatorHandle& handle, c10::DispatchKeySet /*keys*/, Stack* stack) {
-    move_indices_to_device(handle.schema(), *stack);
-    run(*op_, handle, *stack);
-  }
-
- private:
-  // x[indices] takes indices from the CPU on any device.
-  static void move_indices_to_device(const c10::FunctionSchema& schema, Stack& stack) {
-    const auto arguments = std::span(stack).last(schema.arguments().size());
-    if (arguments.size() < 2 || !arguments[1].isOptionalTensorList()) return;
-    const at::Tensor& self = arguments[0].toTensor();
-    c10::List<std::optional<at::Tensor>> indices;
-    for (const c10::IValue& index : arguments[1].toListRef()) {
-      const bool is_given = index.isTensor() && index.toTensor().defined();
-      indices.push_back(is_given ? std::optional(index.toTensor().to(self.device()))
-                                 : std::nullopt);
-    }
-    arguments[1] = indices;
-  }
-
-  std::shared_ptr<Op> op_;
-};
-
-// An out= form is the functional one and a copy, which is free when it covers the whole storage.
-class OutKernel final : public c10::OperatorKernel {
- public:
-  OutKernel(OperatorHandle functional, bool may_cast)
-      : functional_(std::move(functional)), may_cast_(may_cast) {}
-
-  void operator()(const OperatorHandle& handle, c10::DispatchKeySet /*keys*/, Stack* stack) {
-    const size_t count = functional_.schema().returns().size();
-    const auto arguments = std::span(*stack).last(handle.schema().arguments().size());
-    const auto outs = arguments.last(count);
-    const auto is_on_device = [](const c10::IValue& x) {
-      return x.isTensor() && x.toTensor().is_xla();
-    };
-    const auto inputs = arguments.first(arguments.size() - count);
-    if (!std::ranges::all_of(outs, is_on_device)) return fall_back(handle, stack);
-
-    Stack results(inputs.begin(), inputs.end());
-    functional_.callBoxedForDispatchKey(c10::DispatchKey::XLA, results);
-    for (size_t i = 0; i < count; ++i) {
-      const c10::ScalarType from = results[i].toTensor().scalar_type();
-      const c10::ScalarType to = outs[i].toTensor().scalar_type();
-      if (from != to && !(may_cast_ && c10::canCast(from, to))) return fall_back(handle, stack);
-    }
-    for (size_t i = 0; i < count; ++i) {
-      const at::Tensor& out = outs[i].toTensor();
-      at::assert_no_internal_overlap(out);
-      for (const c10::IValue& input : inputs) {
-        if (is_on_device(input)) at::assert_no_partial_overlap(out, input.toTensor());
-      }
-      resize_output(out, results[i].toTensor());
-      copy(out, results[i].toTensor());
-      results[i] = out;
-    }
-    torch::jit::drop(*stack, arguments.size());
-    stack->insert(stack->end(), results.begin(), results.end());
-  }
-
- private:
-  OperatorHandle functional_;
-  bool may_cast_;
-};
 
 bool have_same_types(std::span<const Argument> a, std::span<const Argument> b) {
   return std::ranges::equal(
@@ -110,23 +37,21 @@ class Registrar {
   }
 
   void add(const std::string& name, const lower::Lowering& lowering) {
-    add_kernel(find(name), std::make_unique<LoweredKernel>(std::make_shared<Op>(lowering)));
+    add_kernel(find(name), lowered_kernel(lowering));
   }
 
-  void add_other_forms(const std::string& name, const lower::Lowering& lowering) {
+  // Without a lowering, the in-place form is the functional one and a copy.
+  void add_other_forms(const std::string& name, const lower::Lowering* lowering) {
     const OperatorHandle op = find(name);
     const c10::FunctionSchema& schema = op.schema();
     for (auto [in_place, end] = overloads_.equal_range(schema.name() + "_"); in_place != end;
          ++in_place) {
       if (have_same_types(in_place->second.schema().arguments(), schema.arguments())) {
-        add_kernel(in_place->second,
-                   std::make_unique<LoweredKernel>(std::make_shared<Op>(lowering)));
+        add_kernel(in_place->second, lowering ? lowered_kernel(*lowering) : in_place_kernel(op));
       }
     }
     for (auto [out, end] = overloads_.equal_range(schema.name()); out != end; ++out) {
-      if (is_out_form(out->second.schema(), schema)) {
-        add_kernel(out->second, std::make_unique<OutKernel>(op, op.hasTag(at::Tag::pointwise)));
-      }
+      if (is_out_form(out->second.schema(), schema)) add_kernel(out->second, out_kernel(op));
     }
   }
 
@@ -137,16 +62,14 @@ class Registrar {
     return dispatcher_.findSchemaOrThrow(name.substr(0, dot).c_str(), overload.c_str());
   }
 
-  template <class Kernel>
-  void add_kernel(const OperatorHandle& op, std::unique_ptr<Kernel> kernel) {
+  void add_kernel(const OperatorHandle& op, c10::BoxedKernel kernel) {
     // A kernel here would hide the formula from which autograd differentiates such an op.
     if (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) return;
     if (op.hasKernelForDispatchKey(c10::DispatchKey::XLA)) return;
     static auto* registrations = new std::vector<c10::RegistrationHandleRAII>;
     registrations->push_back(
         dispatcher_.registerImpl(op.operator_name(), c10::DispatchKey::XLA,
-                                 c10::KernelFunction::makeFromBoxedKernel(
-                                     c10::BoxedKernel::makeFromFunctor(std::move(kernel))),
+                                 c10::KernelFunction::makeFromBoxedKernel(std::move(kernel)),
                                  std::nullopt, nullptr, "Instep"));
   }
 
@@ -156,7 +79,7 @@ class Registrar {
 
 }  // namespace
 
-void run(Op& op, const OperatorHandle& handle, Stack& stack) {
+void run(Op& op, const OperatorHandle& handle, torch::jit::Stack& stack) {
   switch (op.record(handle.schema(), stack)) {
     case Op::Result::kRecorded:
       return;
@@ -171,7 +94,13 @@ void register_lowerings() {
   Registrar registrar;
   // A form that has a lowering of its own keeps it.
   for (const auto& [name, lowering] : lower::lowerings()) registrar.add(name, lowering);
-  for (const auto& [name, lowering] : lower::lowerings()) registrar.add_other_forms(name, lowering);
+  for (const auto& [name, lowering] : lower::lowerings())
+    registrar.add_other_forms(name, &lowering);
+}
+
+void register_other_forms(const std::vector<std::string>& names) {
+  Registrar registrar;
+  for (const std::string& name : names) registrar.add_other_forms(name, nullptr);
 }
 
 }  // namespace instep::device

@@ -31,6 +31,8 @@ struct Check {
 
   // Follows "<op>: index 12 " in the error.
   std::string complaint;
+  // If not, it is about values, as a division by zero is, and the complaint is the whole error.
+  bool is_about_index = true;
 };
 
 // One op, lowered for one signature: a StableHLO function that programs call. It returns its

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "instep/hlo/elementwise.h"
+#include "instep/hlo/movement.h"
+
 namespace instep::hlo {
 namespace {
 
@@ -12,7 +15,9 @@ struct Indexing {
     picked = {x.dtype(), {indices.shape().begin(), indices.shape().end() - 1}};
     picked.shape.insert(picked.shape.end(), x.shape().begin() + indices.size(-1), x.shape().end());
     window = dim_range(indices.rank() - 1, picked.rank());
-    for (const int64_t dim : indexed) require(x.size(dim) > 0, "cannot index ", x.type());
+    for (const int64_t dim : indexed) {
+      require(x.size(dim) > 0 || indices.count() == 0, "cannot index ", x.type());
+    }
   }
 
   Dims indexed;
@@ -24,6 +29,9 @@ struct Indexing {
 
 Value gather(Value x, Value indices) {
   const Indexing indexing(x, indices);
+  if (element_count(indexing.picked.shape) == 0) {
+    return broadcast_to(scalar_like(x, 0), indexing.picked.shape);
+  }
   Shape sizes = x.shape();
   std::fill_n(sizes.begin(), indexing.indexed.size(), 1);
   return x.builder().emit(
@@ -38,6 +46,7 @@ Value scatter(Value x, Value indices, Value updates, const Combine& combine) {
   const Indexing indexing(x, indices);
   require(updates.type() == indexing.picked, "cannot scatter ", updates.type(), " for ",
           indexing.picked);
+  if (updates.count() == 0) return x;
   return x.builder().emit(
       "stablehlo.scatter", {x, indices, updates}, {x.type()},
       text("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [",

@@ -26,18 +26,6 @@ View view_of(const at::Tensor& tensor, const Placement& placement) {
           placement.storage_bytes / tensor.element_size()};
 }
 
-Range range_of(DType dtype) {
-  if (dtype == DType::kBool || byte_size(dtype) == 8) return {};
-  if (is_integer(dtype)) {
-    const double count = std::ldexp(1, 8 * static_cast<int>(byte_size(dtype)));
-    return is_signed(dtype) ? Range{-count / 2, count / 2 - 1} : Range{0, count - 1};
-  }
-  double largest = std::numeric_limits<float>::max();
-  if (dtype == DType::kF16) largest = std::numeric_limits<c10::Half>::max();
-  if (dtype == DType::kBF16) largest = std::numeric_limits<c10::BFloat16>::max();
-  return {-largest, largest};
-}
-
 // The same bytes as `count` elements of another dtype, cut or filled with zeros to fit.
 Value reinterpret(Value x, DType dtype, int64_t count) {
   if (x.dtype() == dtype && x.count() == count) return x;
@@ -49,6 +37,19 @@ Value reinterpret(Value x, DType dtype, int64_t count) {
 }
 
 }  // namespace
+
+Range range_of(DType dtype) {
+  if (dtype == DType::kBool || dtype == DType::kI64 || dtype == DType::kU64) return {};
+  if (is_integer(dtype)) {
+    const double count = std::ldexp(1, 8 * static_cast<int>(byte_size(dtype)));
+    return is_signed(dtype) ? Range{-count / 2, count / 2 - 1} : Range{0, count - 1};
+  }
+  double largest = std::numeric_limits<float>::max();
+  if (dtype == DType::kF64) largest = std::numeric_limits<double>::max();
+  if (dtype == DType::kF16) largest = std::numeric_limits<c10::Half>::max();
+  if (dtype == DType::kBF16) largest = std::numeric_limits<c10::BFloat16>::max();
+  return {-largest, largest};
+}
 
 Value Number::to(DType dtype, std::optional<Range> range) const {
   if (!range) range = range_of(dtype);
@@ -185,6 +186,12 @@ void Context::check_indices(Value indices, Value valid, std::string complaint) {
   const Value culprits = select(valid, passed, maximum(convert(indices, DType::kI64), passed + 1));
   verdicts_.push_back(reshape(reduce_max(culprits, dim_range(0, culprits.rank())), {1}));
   checks_.push_back({std::move(complaint)});
+}
+
+void Context::check_values(Value valid, std::string complaint) {
+  if (valid.count() == 0) return;
+  check_indices(valid, valid, std::move(complaint));
+  checks_.back().is_about_index = false;
 }
 
 Value Context::random_state() {

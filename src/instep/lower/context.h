@@ -11,6 +11,9 @@ namespace instep::lower {
 
 class Context;
 
+// The finite numbers that convert to a dtype.
+Range range_of(hlo::DType dtype);
+
 // A Python number, or a tensor of rank 0 on the CPU.
 class Number {
  public:
@@ -61,6 +64,8 @@ class Context : public hlo::Builder {
 
   // Makes the step raise IndexError, at the user's line, for an index that is not `valid`.
   void check_indices(hlo::Value indices, hlo::Value valid, std::string complaint);
+  // Likewise RuntimeError, for values that eager PyTorch would refuse.
+  void check_values(hlo::Value valid, std::string complaint);
   // A fresh state for hlo::random_bits, from the call's generator.
   hlo::Value random_state();
   // Equal to `x`, but XLA cannot merge the ops before it with those after, as it would turn a

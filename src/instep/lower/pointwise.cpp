@@ -1,5 +1,8 @@
 #include "instep/lower/pointwise.h"
 
+#include <algorithm>
+#include <array>
+
 #include <ATen/core/Tensor.h>
 #include <ATen/native/TypeProperties.h>
 #include <c10/core/DefaultDtype.h>
@@ -13,7 +16,8 @@ bool is_condition(const c10::Argument& argument) {
 
 // A coefficient such as `alpha` takes the operands' dtype, and has no say in it.
 bool is_operand_name(const std::string& name) {
-  return name == "self" || name == "other" || name == "exponent" || name == "min" || name == "max";
+  constexpr std::array kOperandNames{"self", "other", "exponent", "min", "max", "x", "n"};
+  return std::ranges::count(kOperandNames, name) > 0;
 }
 
 c10::ScalarType common_type(const Arguments& arguments) {
@@ -80,6 +84,10 @@ Value Pointwise::finish(Value result) const {
     result = common_ == computed_ ? context_.seal(result) : convert(result, common_);
   }
   return stored_like_inputs(result);
+}
+
+Value divide(Value a, Value b) {
+  return a / context().seal(broadcast_to(b, broadcast_shapes(a.shape(), b.shape())));
 }
 
 Value stored_like_inputs(Value result) {

@@ -59,6 +59,9 @@ class Pointwise {
 // Lays `result` out as eager PyTorch would for a pointwise op on this call's tensors.
 Value stored_like_inputs(Value result);
 
+// With one rounding. XLA would turn a division by a scalar into a product with its reciprocal.
+Value divide(Value a, Value b);
+
 template <class... Parameters>
 Lowering pointwise_of(Promotion promotion, Value (*formula)(Parameters...)) {
   const auto build = [=]<size_t... kIndex>(Context& context,

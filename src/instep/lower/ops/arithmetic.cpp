@@ -1,5 +1,4 @@
-#include <numbers>
-
+#include "instep/hlo/loop.h"
 #include "instep/lower/pointwise.h"
 
 namespace instep::lower {
@@ -24,14 +23,23 @@ Value subtract(Value a, Value b, const Number& alpha) {
   return a - times(b, alpha);
 }
 
-// XLA would turn a division by a scalar into a product with its rounded reciprocal.
-Value divide(Value a, Value b) {
-  return a / context().seal(broadcast_to(b, broadcast_shapes(a.shape(), b.shape())));
+// XLA's power of integers heeds only the low bits of the exponent.
+Value raised(Value base, Value exponent) {
+  if (is_float(base.dtype())) return power(base, exponent);
+  base = broadcast_to(base, broadcast_shapes(base.shape(), exponent.shape()));
+  const Values powers =
+      for_loop(integer_constant(context(), DType::kI64, 8 * byte_size(base.dtype())),
+               {full_like(base, 1), base, exponent}, [](Value /*bit*/, const Values& x) -> Values {
+                 return {x[0] * select(equal(x[2] & 1, 1), x[1], 1), x[1] * x[1], x[2] >> 1};
+               });
+  return select((exponent < 0) & not_equal(abs(base), 1), 0, powers[0]);
 }
 
 Value pow_number(Value x, const Exponent& exponent) {
   const std::optional<double> known = exponent.constant();
-  require(is_float(x.dtype()) || known >= 0, "only small powers of integers");
+  if (!is_float(x.dtype()) && !(known >= 0)) {
+    return raised(x, exponent.to(x.dtype(), Range{.low = 0}));
+  }
   if (known == 0) return full_like(x, 1);
   if (known == 1) return x;
   if (known == 2) return x * x;
@@ -57,16 +65,36 @@ Value clamp_between(Value x, Value low, Value high) {
   return high ? minimum(x, high) : x;
 }
 
-// The rounding ops leave integers alone.
-template <Value (*kRound)(Value)>
-Value rounded(Value x) {
-  return is_integer(x.dtype()) ? x : kRound(x);
+// Zero for NaN, unlike StableHLO's.
+Value signum(Value x) {
+  return x.dtype() == DType::kBool ? x : convert(x > 0, x.dtype()) - convert(x < 0, x.dtype());
 }
 
-// Zero for NaN, unlike StableHLO's.
-Value signum(Value x) { return convert(x > 0, x.dtype()) - convert(x < 0, x.dtype()); }
+template <bool kMax>
+Value skipping_nan(Value a, Value b) {
+  return select(is_nan(a), b, select(is_nan(b), a, kMax ? maximum(a, b) : minimum(a, b)));
+}
 
-Value truncate(Value x) { return select(x < 0, ceil(x), floor(x)); }
+Value nan_to_num(Value x, std::optional<double> nan, std::optional<double> positive,
+                 std::optional<double> negative) {
+  if (!is_float(x.dtype())) return x;
+  const double largest = range_of(x.dtype()).high;
+  const Value infinity = highest(context(), x.dtype());
+  x = select(equal(x, infinity), positive.value_or(largest),
+             select(equal(x, -infinity), negative.value_or(-largest), x));
+  return select(is_nan(x), nan.value_or(0), x);
+}
+
+Value heaviside(Value x, Value at_zero) {
+  require_same_dtype({context().tensor(0), context().tensor(1)});
+  return select(equal(x, 0), at_zero, convert(x > 0, x.dtype()));
+}
+
+Value sign_bit(Value x) {
+  if (!is_float(x.dtype())) return x < 0;
+  x = widened(x);
+  return bitcast(x, x.dtype() == DType::kF64 ? DType::kI64 : DType::kI32) < 0;
+}
 
 INSTEP_POINTWISE_BINARY("add", kArithmetic,
                         [](Value a, Value b, const Number& alpha) { return a + times(b, alpha); });
@@ -75,24 +103,19 @@ INSTEP_POINTWISE_BINARY("rsub", kArithmetic, [](Value a, Value b, const Number& 
   return subtract(b, a, alpha);
 });
 INSTEP_POINTWISE_BINARY("mul", kArithmetic, [](Value a, Value b) { return a * b; });
-INSTEP_POINTWISE_BINARY("div", kToFloat, divide);
 INSTEP_POINTWISE("addcmul", kArithmetic,
                  [](Value x, Value a, Value b, Value scale) { return x + scale * a * b; });
 INSTEP_POINTWISE("addcdiv", kFloatOnly,
                  [](Value x, Value a, Value b, Value scale) { return x + divide(scale * a, b); });
 INSTEP_POINTWISE_BINARY("lerp", kFloatOnly, lerp);
 INSTEP_POINTWISE("pow.Tensor_Scalar", kArithmetic, pow_number);
-INSTEP_POINTWISE("pow.Tensor_Tensor", kFloatOnly, [](Value a, Value b) { return power(a, b); });
-INSTEP_POINTWISE("pow.Scalar", kFloatOnly, [](Value a, Value b) { return power(a, b); });
+INSTEP_POINTWISE("pow.Tensor_Tensor", kArithmetic, raised);
+INSTEP_POINTWISE("pow.Scalar", kArithmetic, raised);
 
 INSTEP_POINTWISE("neg", kExact, [](Value x) { return -x; });
 INSTEP_POINTWISE("abs", kExact, [](Value x) { return abs(x); });
 INSTEP_POINTWISE("sign", kExact, signum);
 INSTEP_POINTWISE("sgn", kExact, signum);
-INSTEP_POINTWISE("floor", kExact, rounded<floor>);
-INSTEP_POINTWISE("ceil", kExact, rounded<ceil>);
-INSTEP_POINTWISE("round", kExact, rounded<round_to_even>);
-INSTEP_POINTWISE("trunc", kExact, rounded<truncate>);
 INSTEP_POINTWISE("maximum", kExact, [](Value a, Value b) { return maximum(a, b); });
 INSTEP_POINTWISE("minimum", kExact, [](Value a, Value b) { return minimum(a, b); });
 INSTEP_POINTWISE("clamp", kExact, clamp_between);
@@ -100,18 +123,15 @@ INSTEP_POINTWISE("clamp.Tensor", kExact, clamp_between);
 INSTEP_POINTWISE("clamp_min", kExact, [](Value x, Value low) { return maximum(x, low); });
 INSTEP_POINTWISE("clamp_max", kExact, [](Value x, Value high) { return minimum(x, high); });
 
-INSTEP_POINTWISE("reciprocal", kToFloat, [](Value x) { return 1 / x; });
-INSTEP_POINTWISE("sqrt", kToFloat, [](Value x) { return sqrt(x); });
-INSTEP_POINTWISE("rsqrt", kToFloat, [](Value x) { return rsqrt(x); });
-INSTEP_POINTWISE("exp", kToFloat, [](Value x) { return exp(x); });
-INSTEP_POINTWISE("expm1", kToFloat, [](Value x) { return expm1(x); });
-INSTEP_POINTWISE("log", kToFloat, [](Value x) { return log(x); });
-INSTEP_POINTWISE("log2", kToFloat, [](Value x) { return log(x) * std::numbers::log2e; });
-INSTEP_POINTWISE("log10", kToFloat, [](Value x) { return log(x) * std::numbers::log10e; });
-INSTEP_POINTWISE("log1p", kToFloat, [](Value x) { return log1p(x); });
-INSTEP_POINTWISE("sin", kToFloat, [](Value x) { return sin(x); });
-INSTEP_POINTWISE("cos", kToFloat, [](Value x) { return cos(x); });
-INSTEP_POINTWISE("erf", kToFloat, [](Value x) { return erf(x); });
+INSTEP_POINTWISE("fmax", kExact, skipping_nan<true>);
+INSTEP_POINTWISE("fmin", kExact, skipping_nan<false>);
+INSTEP_POINTWISE("nan_to_num", kExact, nan_to_num);
+INSTEP_POINTWISE("heaviside", kExact, heaviside);
+INSTEP_POINTWISE("signbit", kExact, sign_bit);
+INSTEP_POINTWISE("copysign.Tensor", kToFloat,
+                 [](Value x, Value y) { return select(sign_bit(y), -abs(x), abs(x)); });
+INSTEP_POINTWISE("nextafter", kExact,
+                 [](Value from, Value to) { return binary("chlo.next_after", from, to); });
 
 }  // namespace
 }  // namespace instep::lower

@@ -4,7 +4,7 @@
 
 #include <c10/core/DefaultDtype.h>
 
-#include "instep/lower/lowering.h"
+#include "instep/lower/arrays.h"
 
 namespace instep::lower {
 namespace {
@@ -13,11 +13,40 @@ Value copy(Value destination, Value source) {
   return broadcast_to(convert(source, destination.dtype()), destination.shape());
 }
 
+DType default_float() { return dtype_of(c10::get_default_dtype_as_scalartype()); }
+
+Value eye(int64_t rows, int64_t columns, std::optional<DType> dtype) {
+  return convert(equal(places({rows, columns}, 0), places({rows, columns}, 1)),
+                 dtype.value_or(default_float()));
+}
+
+// In float64, and from the nearer end, so that both ends are exact.
+Value evenly_spaced(Value start, Value end, int64_t count) {
+  const Value index = iota(context(), {DType::kF64, {count}}, 0);
+  if (count == 1) return flatten(start);
+  const Value step = (end - start) / (count - 1);
+  return select(index < count / 2, start + step * index, end - step * (count - 1 - index));
+}
+
+Value linspace(const Number& start, const Number& end, int64_t count, std::optional<DType> dtype) {
+  const DType result = dtype.value_or(default_float());
+  require(result != DType::kBool, "a range of bools");
+  const auto wide = [&](const Number& x) { return convert(x.to(result), DType::kF64); };
+  return convert(evenly_spaced(wide(start), wide(end), count), result);
+}
+
+Value logspace(const Number& start, const Number& end, int64_t count, const Number& base,
+               std::optional<DType> dtype) {
+  const DType result = dtype.value_or(default_float());
+  require(is_float(result), "expected floats");
+  const Value exponents = evenly_spaced(start.to(DType::kF64), end.to(DType::kF64), count);
+  return convert(power(base.to(DType::kF64), exponents), result);
+}
+
 Value arange(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step,
              std::optional<DType> dtype) {
   const bool is_whole = start.isIntegral(true) && end.isIntegral(true) && step.isIntegral(true);
-  const DType result =
-      dtype.value_or(is_whole ? DType::kI64 : dtype_of(c10::get_default_dtype_as_scalartype()));
+  const DType result = dtype.value_or(is_whole ? DType::kI64 : default_float());
   const double count = std::ceil((end.toDouble() - start.toDouble()) / step.toDouble());
   require(std::isfinite(count) && (end.toDouble() - start.toDouble()) * step.toDouble() >= 0,
           "an endless range");
@@ -37,6 +66,11 @@ INSTEP_LOWER("fill_.Tensor", [](Value x, Value value) {
   require(value.rank() == 0, "fill_ takes one value");
   return copy(x, value);
 });
+INSTEP_LOWER("eye.m", eye);
+INSTEP_LOWER("eye",
+             [](int64_t size, std::optional<DType> dtype) { return eye(size, size, dtype); });
+INSTEP_LOWER("linspace", linspace);
+INSTEP_LOWER("logspace", logspace);
 INSTEP_LOWER("arange.start_step", arange);
 INSTEP_LOWER("arange.start",
              [](const c10::Scalar& start, const c10::Scalar& end, std::optional<DType> dtype) {

@@ -8,6 +8,9 @@ Value masked_fill(Value x, Value mask, Value value) {
   return select(mask, convert(value, x.dtype()), x);
 }
 
+Value shift_left(Value a, Value b) { return a << b; }
+Value shift_right(Value a, Value b) { return a >> b; }
+
 INSTEP_POINTWISE_BINARY("eq", kExact, [](Value a, Value b) { return equal(a, b); });
 INSTEP_POINTWISE_BINARY("ne", kExact, [](Value a, Value b) { return not_equal(a, b); });
 INSTEP_POINTWISE_BINARY("lt", kExact, [](Value a, Value b) { return a < b; });
@@ -18,7 +21,16 @@ INSTEP_POINTWISE("isnan", kExact, is_nan);
 INSTEP_POINTWISE("isneginf", kExact, [](Value x) {
   return is_float(x.dtype()) ? equal(x, lowest(context(), x.dtype())) : not_equal(x, x);
 });
+INSTEP_POINTWISE("isposinf", kExact, [](Value x) {
+  return is_float(x.dtype()) ? equal(x, highest(context(), x.dtype())) : not_equal(x, x);
+});
 
+INSTEP_POINTWISE("bitwise_left_shift.Tensor", kExact, shift_left);
+INSTEP_POINTWISE("bitwise_right_shift.Tensor", kExact, shift_right);
+INSTEP_POINTWISE_BINARY("__lshift__", kExact, shift_left);
+INSTEP_POINTWISE_BINARY("__rshift__", kExact, shift_right);
+INSTEP_POINTWISE_BINARY("__ilshift__", kExact, shift_left);
+INSTEP_POINTWISE_BINARY("__irshift__", kExact, shift_right);
 INSTEP_POINTWISE_BINARY("bitwise_and", kExact, [](Value a, Value b) { return a & b; });
 INSTEP_POINTWISE_BINARY("bitwise_or", kExact, [](Value a, Value b) { return a | b; });
 INSTEP_POINTWISE_BINARY("bitwise_xor", kExact, [](Value a, Value b) { return a ^ b; });

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "instep/lower/lowering.h"
+#include "instep/lower/arrays.h"
 
 namespace instep::lower {
 namespace {
@@ -31,9 +31,34 @@ class Reduction {
   int64_t count_;
 };
 
-Value sum(Value x, const OptionalDims& dims, bool keep, OptionalDType dtype) {
+template <Value (*kReduce)(Value, const Dims&)>
+Value total(Value x, const OptionalDims& dims, bool keep, OptionalDType dtype) {
   const DType result = dtype.value_or(is_float(x.dtype()) ? x.dtype() : DType::kI64);
-  return convert(Reduction(x, dims, keep)(reduce_sum, widened(convert(x, result))), result);
+  return convert(Reduction(x, dims, keep)(kReduce, widened(convert(x, result))), result);
+}
+
+Value sum(Value x, const OptionalDims& dims, bool keep, OptionalDType dtype) {
+  return total<reduce_sum>(x, dims, keep, dtype);
+}
+
+// The variance or its root, and the mean.
+template <bool kRoot>
+Values moments(Value x, const OptionalDims& dims, const std::optional<c10::Scalar>& correction,
+               bool keep) {
+  require_float(x);
+  const Reduction over(x, dims, keep);
+  const Value wide = widened(x);
+  const Value centered = wide - Reduction(x, dims, true)(reduce_sum, wide) / over.count();
+  const double freedom = static_cast<double>(over.count()) - correction.value_or(1).toDouble();
+  const Value variance = over(reduce_sum, centered * centered) / std::max(freedom, 0.0);
+  return {convert(context().seal(kRoot ? sqrt(variance) : variance), x.dtype()),
+          convert(context().seal(over(reduce_sum, wide) / over.count()), x.dtype())};
+}
+
+template <bool kRoot>
+Value spread(Value x, const OptionalDims& dims, const std::optional<c10::Scalar>& correction,
+             bool keep) {
+  return moments<kRoot>(x, dims, correction, keep)[0];
 }
 
 Value mean(Value x, const OptionalDims& dims, bool keep, OptionalDType dtype) {
@@ -53,15 +78,29 @@ Value extreme(Value x, const Dims& dims, bool keep) {
 // The first place of the extreme, where NaN beats every number.
 template <Value (*kReduce)(Value, const Dims&)>
 Value place_of_extreme(Value x, std::optional<int64_t> dim, bool keep) {
-  require(x.dtype() != DType::kBool, "bools have no extreme");
   if (!dim || x.rank() == 0) {
     if (dim) wrap_dim(*dim, 0);
     return reshape(place_of_extreme<kReduce>(flatten(x), 0, false), Shape(keep ? x.rank() : 0, 1));
   }
   const Dims dims{wrap_dim(*dim, x.rank())};
   const Value wins = equal(x, extreme<kReduce>(x, dims, true)) | is_nan(x);
-  const Value places = iota(context(), {DType::kI64, x.shape()}, dims[0]);
-  return extreme<reduce_min>(select(wins, places, x.size(dims[0])), dims, keep);
+  return extreme<reduce_min>(select(wins, places(x.shape(), dims[0]), x.size(dims[0])), dims, keep);
+}
+
+template <Value (*kReduce)(Value, const Dims&)>
+Value argument_of_extreme(Value x, std::optional<int64_t> dim, bool keep) {
+  require(x.dtype() != DType::kBool, "bools have no extreme");
+  return place_of_extreme<kReduce>(x, dim, keep);
+}
+
+template <Value (*kReduce)(Value, const Dims&)>
+Values extreme_and_place(Value x, int64_t dim, bool keep) {
+  return {extreme<kReduce>(x, {dim}, keep), place_of_extreme<kReduce>(x, dim, keep)};
+}
+
+Values both_extremes(Value x, std::optional<int64_t> dim, bool keep) {
+  const Dims dims = dim ? Dims{*dim} : Dims{};
+  return {extreme<reduce_min>(x, dims, keep), extreme<reduce_max>(x, dims, keep)};
 }
 
 // `any` and `all` are the extremes of bools. Unlike the others, an empty list names no dimension.
@@ -98,14 +137,33 @@ Value vector_norm(Value x, double order, const OptionalDims& dims, bool keep, Op
 
 INSTEP_LOWER("sum.dim_IntList", sum);
 INSTEP_LOWER("sum", [](Value x, OptionalDType dtype) { return sum(x, {}, false, dtype); });
+INSTEP_LOWER("nansum", [](Value x, const OptionalDims& dims, bool keep, OptionalDType dtype) {
+  return sum(select(is_nan(x), 0, x), dims, keep, dtype);
+});
+INSTEP_LOWER("count_nonzero.dim_IntList", [](Value x, const Dims& dims) {
+  return sum(convert(x, DType::kBool), dims, false, {});
+});
+INSTEP_LOWER("prod", [](Value x, OptionalDType dtype) {
+  return total<reduce_product>(x, {}, false, dtype);
+});
+INSTEP_LOWER("prod.dim_int", [](Value x, int64_t dim, bool keep, OptionalDType dtype) {
+  return total<reduce_product>(x, Dims{dim}, keep, dtype);
+});
+INSTEP_LOWER("var_mean.correction", moments<false>);
+INSTEP_LOWER("std_mean.correction", moments<true>);
+INSTEP_LOWER("var.correction", spread<false>);
+INSTEP_LOWER("std.correction", spread<true>);
 INSTEP_LOWER("mean.dim", mean);
 INSTEP_LOWER("mean", [](Value x, OptionalDType dtype) { return mean(x, {}, false, dtype); });
 INSTEP_LOWER("amax", extreme<reduce_max>);
 INSTEP_LOWER("amin", extreme<reduce_min>);
 INSTEP_LOWER("max", [](Value x) { return extreme<reduce_max>(x, {}, false); });
 INSTEP_LOWER("min", [](Value x) { return extreme<reduce_min>(x, {}, false); });
-INSTEP_LOWER("argmax", place_of_extreme<reduce_max>);
-INSTEP_LOWER("argmin", place_of_extreme<reduce_min>);
+INSTEP_LOWER("max.dim", extreme_and_place<reduce_max>);
+INSTEP_LOWER("min.dim", extreme_and_place<reduce_min>);
+INSTEP_LOWER("aminmax", both_extremes);
+INSTEP_LOWER("argmax", argument_of_extreme<reduce_max>);
+INSTEP_LOWER("argmin", argument_of_extreme<reduce_min>);
 INSTEP_LOWER("any.dims", logical<reduce_max>);
 INSTEP_LOWER("all.dims", logical<reduce_min>);
 INSTEP_LOWER("any.dim", [](Value x, int64_t dim, bool keep) {
@@ -120,6 +178,10 @@ INSTEP_LOWER("norm.ScalarOpt_dim",
              [](Value x, const std::optional<c10::Scalar>& order, const Dims& dims, bool keep) {
                return vector_norm(x, order.value_or(2).toDouble(), dims, keep, {});
              });
+INSTEP_LOWER("norm.ScalarOpt_dim_dtype", [](Value x, const std::optional<c10::Scalar>& order,
+                                            const Dims& dims, bool keep, DType dtype) {
+  return vector_norm(x, order.value_or(2).toDouble(), dims, keep, dtype);
+});
 INSTEP_LOWER("linalg_vector_norm", [](Value x, const c10::Scalar& order, const OptionalDims& dims,
                                       bool keep, OptionalDType dtype) {
   return vector_norm(x, order.toDouble(), dims, keep, dtype);

@@ -1,6 +1,5 @@
-#include <ATen/core/Tensor.h>
-
-#include "instep/lower/lowering.h"
+#include "instep/lower/arrays.h"
+#include "instep/lower/pointwise.h"
 
 namespace instep::lower {
 namespace {
@@ -15,20 +14,14 @@ Value cat(Values parts, int64_t dim) {
   std::erase_if(parts, [](Value part) { return part.shape() == Shape{0}; });
   if (parts.empty()) return first;
 
-  const Value joined = concatenate(parts, wrap_dim(dim, parts[0].rank()));
-  const auto is_channels_last = [](const at::Tensor* tensor) {
-    return tensor->suggest_memory_format() != c10::MemoryFormat::Contiguous;
-  };
-  if (!std::ranges::all_of(context().arguments().tensors, is_channels_last)) return joined;
-  Dims order = other_dims(joined.rank(), {1});
-  order.push_back(1);
-  return context().stored_in_order(joined, order);
+  return in_format_of_inputs(concatenate(parts, wrap_dim(dim, parts[0].rank())),
+                             context().arguments().tensors.size());
 }
 
 // Column minus row, for each element of the last two dimensions.
 Value diagonal_index(Value x) {
-  const Type type{DType::kI64, {x.size(-2), x.size(-1)}};
-  return iota(context(), type, 1) - iota(context(), type, 0);
+  const Shape shape{x.size(-2), x.size(-1)};
+  return places(shape, 1) - places(shape, 0);
 }
 
 Value constant_pad(Value x, const Shape& padding, const Number& value) {
@@ -45,7 +38,26 @@ Value constant_pad(Value x, const Shape& padding, const Number& value) {
   return pad(x, value.to(x.dtype()), low, high);
 }
 
+Value flip(Value x, Dims dims) {
+  for (int64_t& dim : dims) dim = wrap_dim(dim, x.rank());
+  return stored_like_inputs(reshape(reverse(at_least_1d(x), dims), x.shape()));
+}
+
+Value roll(Value x, const Shape& shifts, const Dims& dims) {
+  if (dims.empty()) return reshape(roll(flatten(x), shifts, {0}), x.shape());
+  require(shifts.size() == dims.size() && x.rank() > 0, "a shift for each dimension");
+  for (size_t i = 0; i < dims.size() && x.count() > 0; ++i) {
+    const int64_t dim = wrap_dim(dims[i], x.rank());
+    const int64_t size = x.size(dim);
+    const int64_t cut = ((size - shifts[i]) % size + size) % size;
+    x = concatenate({slice_dim(x, dim, cut, size), slice_dim(x, dim, 0, cut)}, dim);
+  }
+  return x;
+}
+
 INSTEP_LOWER("cat", cat);
+INSTEP_LOWER("flip", flip);
+INSTEP_LOWER("roll", roll);
 INSTEP_LOWER("constant_pad_nd", constant_pad);
 INSTEP_LOWER("tril", [](Value x, const Number& diagonal) {
   return select(diagonal_index(x) <= diagonal.to(DType::kI64), x, 0);

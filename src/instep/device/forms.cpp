@@ -1,0 +1,122 @@
+#include "instep/device/forms.h"
+
+#include <algorithm>
+
+#include <ATen/MemoryOverlap.h>
+
+#include "instep/device/copy.h"
+#include "instep/device/fallback.h"
+#include "instep/device/indices.h"
+#include "instep/device/registration.h"
+
+namespace instep::device {
+namespace {
+
+using c10::IValue;
+using c10::OperatorHandle;
+using torch::jit::Stack;
+
+std::span<IValue> arguments_of(const OperatorHandle& handle, Stack& stack) {
+  return std::span(stack).last(handle.schema().arguments().size());
+}
+
+bool is_on_device(const IValue& x) { return x.isTensor() && x.toTensor().is_xla(); }
+
+class LoweredKernel final : public c10::OperatorKernel {
+ public:
+  explicit LoweredKernel(const lower::Lowering& lowering) : op_(lowering) {}
+
+  void operator()(const OperatorHandle& handle, c10::DispatchKeySet /*keys*/, Stack* stack) {
+    const auto arguments = arguments_of(handle, *stack);
+    if (handle.schema().returns().empty() && arguments[0].isTensorList()) {
+      return run_for_each(handle, *stack);
+    }
+    if (arguments.size() > 1 && arguments[1].isOptionalTensorList()) prepare_indices(arguments);
+    run(op_, handle, *stack);
+  }
+
+ private:
+  // An op that writes to lists runs once for each position, so equal shapes share a fragment.
+  void run_for_each(const OperatorHandle& handle, Stack& stack) {
+    const auto arguments = arguments_of(handle, stack);
+    const size_t count = arguments[0].toListRef().size();
+    const auto is_in_use = [](const IValue& x) { return x.isList() && !x.toListRef().empty(); };
+    for (const IValue& argument : arguments) {
+      if (is_in_use(argument) && argument.toListRef().size() != count) {
+        return fall_back(handle, &stack);
+      }
+    }
+    for (size_t i = 0; i < count; ++i) {
+      Stack one(arguments.begin(), arguments.end());
+      for (IValue& argument : one) {
+        if (is_in_use(argument))
+          argument = c10::List<at::Tensor>{argument.toListRef()[i].toTensor()};
+      }
+      run(op_, handle, one);
+    }
+    torch::jit::drop(stack, arguments.size());
+  }
+
+  Op op_;
+};
+
+class CopyingKernel final : public c10::OperatorKernel {
+ public:
+  CopyingKernel(OperatorHandle functional, bool is_in_place)
+      : functional_(std::move(functional)),
+        is_in_place_(is_in_place),
+        may_cast_(functional_.hasTag(at::Tag::pointwise)) {}
+
+  void operator()(const OperatorHandle& handle, c10::DispatchKeySet /*keys*/, Stack* stack) {
+    const size_t count = functional_.schema().returns().size();
+    const auto arguments = arguments_of(handle, *stack);
+    const auto outs = is_in_place_ ? arguments.first(count) : arguments.last(count);
+    const auto inputs = arguments.first(functional_.schema().arguments().size());
+    if (!std::ranges::all_of(outs, is_on_device)) return fall_back(handle, stack);
+
+    Stack results(inputs.begin(), inputs.end());
+    functional_.callBoxedForDispatchKey(c10::DispatchKey::XLA, results);
+    for (size_t i = 0; i < count; ++i) {
+      if (!fits(results[i].toTensor(), outs[i].toTensor())) return fall_back(handle, stack);
+    }
+    for (size_t i = 0; i < count; ++i) {
+      const at::Tensor& out = outs[i].toTensor();
+      at::assert_no_internal_overlap(out);
+      for (const IValue& input : inputs) {
+        if (is_on_device(input)) at::assert_no_partial_overlap(out, input.toTensor());
+      }
+      resize_output(out, results[i].toTensor());
+      copy(out, results[i].toTensor());
+      results[i] = out;
+    }
+    torch::jit::drop(*stack, arguments.size());
+    stack->insert(stack->end(), results.begin(), results.end());
+  }
+
+ private:
+  bool fits(const at::Tensor& result, const at::Tensor& out) const {
+    if (!result.defined() || (is_in_place_ && result.sizes() != out.sizes())) return false;
+    return result.scalar_type() == out.scalar_type() ||
+           (may_cast_ && c10::canCast(result.scalar_type(), out.scalar_type()));
+  }
+
+  OperatorHandle functional_;
+  bool is_in_place_;
+  bool may_cast_;
+};
+
+}  // namespace
+
+c10::BoxedKernel lowered_kernel(const lower::Lowering& lowering) {
+  return c10::BoxedKernel::makeFromFunctor(std::make_unique<LoweredKernel>(lowering));
+}
+
+c10::BoxedKernel out_kernel(const OperatorHandle& functional) {
+  return c10::BoxedKernel::makeFromFunctor(std::make_unique<CopyingKernel>(functional, false));
+}
+
+c10::BoxedKernel in_place_kernel(const OperatorHandle& functional) {
+  return c10::BoxedKernel::makeFromFunctor(std::make_unique<CopyingKernel>(functional, true));
+}
+
+}  // namespace instep::device

@@ -1,0 +1,148 @@
+// Batch and group norm, whose weights belong to the channels, which are dimension 1.
+
+#include "instep/lower/arrays.h"
+
+namespace instep::lower {
+namespace {
+
+// The dtype of the parameters and statistics. 16-bit activations may have float32 ones.
+DType parameter_dtype(Value x, const Values& parameters) {
+  require_float(x);
+  require(x.rank() >= 2, "expected a batch of channels");
+  std::optional<DType> dtype;
+  for (const Value parameter : parameters) {
+    if (!parameter) continue;
+    require(parameter.shape() == Shape{x.size(1)} &&
+                parameter.dtype() == dtype.value_or(parameter.dtype()),
+            "the parameters do not match");
+    dtype = parameter.dtype();
+  }
+  require(!dtype || dtype == x.dtype() || dtype == arithmetic_dtype(x.dtype()), "a wrong dtype");
+  return dtype.value_or(x.dtype());
+}
+
+Value by_channel(Value vector, Value x) { return along_dim(widened(vector), 1, x.rank()); }
+
+Value sum_by_channel(Value x) { return reduce_sum(x, other_dims(x.rank(), {1})); }
+
+Value mean_along(Value x, const Dims& dims) {
+  return keep_dims(reduce_sum(x, dims), dims) / element_count(pick(x.shape(), dims));
+}
+
+Value with_parameters(Value unit, Value weight, Value bias, DType dtype) {
+  if (weight) unit = unit * by_channel(weight, unit);
+  if (bias) unit = unit + by_channel(bias, unit);
+  return in_format_of_inputs(convert(context().seal(unit), dtype));
+}
+
+Values only_wanted(Values grads, const std::vector<bool>& wanted) {
+  for (size_t i = 0; i < grads.size(); ++i) {
+    if (!wanted[i]) grads[i] = {};
+  }
+  return grads;
+}
+
+void move_towards(Value average, Value sample, const Number& momentum) {
+  if (!average) return;
+  const Value share = momentum.to(sample.dtype());
+  const Value moved = share * flatten(sample) + (1 - share) * widened(average);
+  context().update(average, context().seal(moved));
+}
+
+Values batch_norm(Value x, Value weight, Value bias, Value running_mean, Value running_variance,
+                  bool is_training, const Number& momentum, double epsilon) {
+  const DType statistics = parameter_dtype(x, {weight, bias, running_mean, running_variance});
+  if (!is_training) {
+    const Value unit = (widened(x) - by_channel(running_mean, x)) *
+                       rsqrt(by_channel(running_variance, x) + epsilon);
+    return {with_parameters(unit, weight, bias, x.dtype()), zeros(statistics, {0}),
+            zeros(statistics, {0})};
+  }
+  require(x.count() > 0 && !running_mean == !running_variance, "no statistics");
+  const Dims dims = other_dims(x.rank(), {1});
+  const auto count = static_cast<double>(element_count(pick(x.shape(), dims)));
+  const Value mean = mean_along(widened(x), dims);
+  const Value centered = widened(x) - mean;
+  const Value variance = mean_along(centered * centered, dims);
+  const Value scale = rsqrt(variance + epsilon);
+  move_towards(running_mean, mean, momentum);
+  move_towards(running_variance, variance * (count / (count - 1)), momentum);
+  return {with_parameters(centered * scale, weight, bias, x.dtype()),
+          convert(flatten(mean), statistics), convert(flatten(scale), statistics)};
+}
+
+Values batch_norm_backward(Value grad, Value x, Value weight, Value running_mean,
+                           Value running_variance, Value mean, Value scale, bool is_training,
+                           double epsilon, const std::vector<bool>& wanted) {
+  const DType statistics = parameter_dtype(x, {weight, running_mean, running_variance});
+  require(grad.type() == x.type(), "the gradient does not match");
+  scale = is_training ? by_channel(scale, x) : rsqrt(by_channel(running_variance, x) + epsilon);
+  const Value unit = (widened(x) - by_channel(is_training ? mean : running_mean, x)) * scale;
+  Value x_grad = widened(grad);
+  const Value weight_grad = sum_by_channel(x_grad * unit);
+  const Value bias_grad = sum_by_channel(x_grad);
+  if (is_training) {
+    const int64_t count = element_count(pick(x.shape(), other_dims(x.rank(), {1})));
+    x_grad = x_grad - (by_channel(bias_grad, x) + unit * by_channel(weight_grad, x)) / count;
+  }
+  return only_wanted({with_parameters(x_grad * scale, weight, {}, x.dtype()),
+                      convert(weight_grad, statistics), convert(bias_grad, statistics)},
+                     wanted);
+}
+
+// As [samples, groups, the rest].
+Value grouped(Value x, int64_t groups) {
+  require(groups > 0 && x.size(1) % groups == 0, "the groups do not divide the channels");
+  const int64_t pixels = element_count(std::span(x.shape()).subspan(2));
+  return reshape(widened(x), {x.size(0), groups, x.size(1) / groups * pixels});
+}
+
+Values group_norm(Value x, Value weight, Value bias, int64_t /*samples*/, int64_t /*channels*/,
+                  int64_t /*pixels*/, int64_t groups, double epsilon) {
+  const DType statistics = parameter_dtype(x, {weight, bias});
+  const Value mean = mean_along(grouped(x, groups), {2});
+  const Value centered = grouped(x, groups) - mean;
+  const Value scale = rsqrt(mean_along(centered * centered, {2}) + epsilon);
+  const auto saved = [&](Value y) { return convert(reshape(y, {x.size(0), groups}), statistics); };
+  return {with_parameters(reshape(centered * scale, x.shape()), weight, bias, x.dtype()),
+          saved(mean), saved(scale)};
+}
+
+Values group_norm_backward(Value grad, Value x, Value mean, Value scale, Value weight,
+                           int64_t /*samples*/, int64_t /*channels*/, int64_t /*pixels*/,
+                           int64_t groups, const std::vector<bool>& wanted) {
+  require(grad.type() == x.type(), "the gradient does not match");
+  const DType statistics = mean.dtype();
+  scale = unsqueeze(widened(scale), 2);
+  const Value unit = (grouped(x, groups) - unsqueeze(widened(mean), 2)) * scale;
+  grad = widened(grad);
+  const Value unit_grad = grouped(weight ? grad * by_channel(weight, x) : grad, groups);
+  const Value x_grad =
+      (unit_grad - mean_along(unit_grad, {2}) - unit * mean_along(unit_grad * unit, {2})) * scale;
+  return only_wanted({with_parameters(reshape(x_grad, x.shape()), {}, {}, x.dtype()),
+                      convert(sum_by_channel(grad * reshape(unit, x.shape())), statistics),
+                      convert(sum_by_channel(grad), statistics)},
+                     wanted);
+}
+
+INSTEP_LOWER("native_batch_norm", batch_norm);
+INSTEP_LOWER("_native_batch_norm_legit", batch_norm);
+INSTEP_LOWER("_native_batch_norm_legit.no_stats",
+             [](Value x, Value weight, Value bias, bool is_training, const Number& momentum,
+                double epsilon) {
+               return batch_norm(x, weight, bias, {}, {}, is_training, momentum, epsilon);
+             });
+INSTEP_LOWER("_batch_norm_with_update", [](Value x, Value weight, Value bias, Value running_mean,
+                                           Value running_variance, const Number& momentum,
+                                           double epsilon) {
+  Values all = batch_norm(x, weight, bias, running_mean, running_variance, true, momentum, epsilon);
+  all.push_back(zeros(DType::kU8, {0}));  // cuDNN's workspace.
+  return all;
+});
+INSTEP_LOWER("native_batch_norm_backward", batch_norm_backward);
+INSTEP_LOWER("batch_norm_backward", batch_norm_backward);
+INSTEP_LOWER("native_group_norm", group_norm);
+INSTEP_LOWER("native_group_norm_backward", group_norm_backward);
+
+}  // namespace
+}  // namespace instep::lower
