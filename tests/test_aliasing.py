@@ -66,6 +66,84 @@ def test_random_programs_of_views_and_writes(seed, host_bytes, all_on_device):
     assert counts["fallbacks"] == {}
 
 
+DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.float64]
+
+
+def restless_program(seed, device):
+    """Tensors that change their storages, sizes and dtypes. Returns them, and what raised."""
+    draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    tensors, errors = [], []
+
+    def fresh():
+        shape = draw.choice([(12,), (3, 4), (2, 3, 2)])
+        return torch.randint(4, shape, generator=generator).to(device, draw.choice(DTYPES))
+
+    def resize(x, _):
+        size = x.untyped_storage().nbytes() // x.itemsize
+        x.resize_(draw.randint(1, 4), draw.randint(1, 5))
+        x.new_empty(0).set_(x.untyped_storage())[size:].zero_()  # New memory may hold anything.
+
+    def set_window(x, y):
+        size = y.untyped_storage().nbytes() // x.itemsize
+        if x.dtype == y.dtype and size > 3:
+            x.set_(y.untyped_storage(), draw.randrange(size - 3), (2, 2), (draw.randint(1, 2), 1))
+
+    def write_shifted(x, _):
+        flat = x.new_empty(0).set_(x.untyped_storage())
+        flat[1:].copy_(draw.choice([flat[:-1], flat[:-1].clone()]))
+
+    def promote(x, y):
+        number = torch.tensor(3.0, dtype=torch.float64)
+        other = draw.choice([y.flatten()[0].clone(), y.flatten()[:1].clone(), 2, 0.5, number])
+        if x.dim() > 0 and x.is_contiguous() and draw.random() < 0.4:
+            x.add_(other)
+        else:
+            tensors.append(draw.choice([torch.add, torch.mul])(x, other))
+
+    actions = [
+        lambda x, _: tensors.append(random_view(x, draw)),
+        lambda x, y: setattr(x, "data", y.data),
+        lambda x, y: x.set_(y),
+        lambda x, _: x.data.fill_(draw.randint(0, 3)),
+        lambda *_: tensors.append(fresh()),
+        lambda *_: draw.random() < 0.3 and instep.sync(),
+        *[resize, set_window, write_shifted, promote, promote],
+    ]
+    tensors += fresh(), fresh()
+    for step in range(40):
+        try:
+            draw.choice(actions)(draw.choice(tensors), draw.choice(tensors))
+        except RuntimeError as error:
+            errors.append((step, type(error)))
+    return [x.cpu() for x in tensors], errors
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_programs_of_resizing_setting_and_promotion(seed, all_on_device):
+    instep._C.set_host_bytes(-1 if seed % 2 else 1 << 18)
+    actual, errors = restless_program(seed, "xla")
+    expected, expected_errors = restless_program(seed, "cpu")
+    assert errors == expected_errors
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_wide_dtypes_keep_their_bits(all_on_device):
+    floats, integers = torch.tensor([1 + 2**-40], dtype=torch.float64), torch.tensor([2**60 + 1])
+    for x in floats, integers:
+        assert torch.equal((x.to("xla") * 3 + 1).cpu(), x * 3 + 1)
+
+
+def test_a_tensor_of_over_two_billion_elements():
+    far = 2**31 + 5
+    x = torch.zeros(far + 3, dtype=torch.uint8, device="xla")
+    x[far] = 7
+    picked = x[torch.tensor([5, far, -3]).to("xla")]
+    assert (x[far - 1 :].tolist(), picked.tolist()) == ([0, 7, 0, 0], [0, 7, 7])
+    del x
+    instep.sync(wait=True)
+    torch.xla.empty_cache()
+
+
 @pytest.mark.parametrize("seven", [7, 7.0])
 def test_equal_scalars_do_not_share_a_buffer(seven):
     first = torch.tensor(seven, device="xla")

@@ -129,6 +129,45 @@ def test_memory_is_flat_over_500_steps():
     assert samples[550][0] - samples[50][0] < 4 << 20
 
 
+def test_a_chain_of_100_000_ops_is_cut_into_a_few_programs_that_repeat():
+    def run(x):
+        for _ in range(50_000):
+            x = (x * 0.999) + 0.5
+        return x.cpu()
+
+    x = torch.linspace(0, 1, 8)
+    instep.sync()
+    with counting() as counts:
+        assert torch.equal(run(x.to("xla")), run(x))
+    assert counts["executions"] >= 50
+    assert counts["compilations"] <= 2
+
+
+def test_a_loop_that_never_syncs_has_bounded_memory():
+    total, batch = torch.zeros((), device="xla"), torch.ones(1 << 23)
+    torch.xla.synchronize()
+    torch.xla.reset_peak_memory_stats()
+    before = instep.metrics()["memory_bytes"]
+    for _ in range(64):
+        total += batch.to("xla")[0]
+    assert total.item() == 64
+    # Two steps are in flight while a third is recorded. In all, 2 GiB were sent.
+    assert instep.metrics()["peak_memory_bytes"] - before < 1 << 30
+    torch.xla.empty_cache()
+
+
+def test_an_optimizer_has_one_program_from_its_first_step():
+    model, x = mlp(7).to("xla"), torch.randn(4, 7).to("xla")
+    optimizer = torch.optim.AdamW(model.parameters())
+    instep.sync()
+    with counting() as counts:
+        for _ in range(3):
+            model(x).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert counts["compilations"] == 1
+
+
 def test_other_ops_run_on_the_cpu_counted_and_warned_of_once():
     x = torch.randn(4, 4, dtype=torch.float64)
     with counting() as counts, warnings.catch_warnings(record=True) as caught:

@@ -1,6 +1,14 @@
 """Train PyTorch models on many XLA devices. Importing this makes `xla` a PyTorch device."""
 
-from instep import _backend, _framework, _shard_gradients, _step, nn
+from instep import (
+    _backend,
+    _decompositions,
+    _framework,
+    _fused_optimizers,
+    _shard_gradients,
+    _step,
+    nn,
+)
 from instep._checkpoint import full_state_dict, load, save
 from instep._collectives import (
     all_gather,
@@ -20,6 +28,7 @@ from instep._mesh import Mesh
 from instep._native import VERSION as __version__  # noqa: N811
 from instep._parallel import clip_grad_norm_, no_sync, parallelize
 from instep._preemption import preempted
+from instep._replay import step
 from instep._report import ReplicaError
 
 __all__ = [
@@ -48,11 +57,14 @@ __all__ = [
     "preempted",
     "reduce_scatter",
     "save",
+    "step",
     "sync",
     "world_size",
 ]
 
 _framework.install()
+_fused_optimizers.install()
+# _decompositions.install()
 _step.install()
 _shard_gradients.install()
 _backend.install()

@@ -10,7 +10,7 @@ import torch  # The extension links to libraries that this import loads.
 
 from instep import _C as core  # noqa: N811
 
-__all__ = ["VERSION", "check_platform", "core"]
+__all__ = ["VERSION", "check_platform", "core", "is_users_file"]
 
 VERSION: str = core.version
 
@@ -40,5 +40,12 @@ def _library_folders() -> list[str]:
     return ["<frozen ", *(os.path.join(folder, "") for folder in folders)]
 
 
-core.install_python_host(_library_folders())
+_LIBRARY_FOLDERS = tuple(_library_folders())
+
+
+def is_users_file(path: str) -> bool:
+    return not path.startswith(_LIBRARY_FOLDERS)
+
+
+core.install_python_host(list(_LIBRARY_FOLDERS))
 core.initialize(str(_cpu_plugin()))

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from instep import _capturable
 from instep._collectives import all_reduce
 from instep._elementwise import check_suits_shards
 from instep._mesh import Group
@@ -22,6 +24,7 @@ from instep._sharded_state import states_of
 
 # The code of the wrapper that PyTorch puts around every optimizer's `step`.
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+_has_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def install() -> None:
@@ -57,6 +60,12 @@ def _before_step(
     reducers = reducers_of(_parameters(optimizer))
     for reducer in reducers:
         reducer.reduce()  # In case every backward pass was under `no_sync`.
+    if optimizer not in _has_stepped:
+        _has_stepped.add(optimizer)
+        if any(parameter.device.type == "xla" for parameter in _parameters(optimizer)):
+            core.expect_new_state()
+    if adopted := _capturable.running():
+        adopted.begin_step(optimizer)
     if not reducers or not _needs_closure(type(optimizer).step):
         return None
     group = reducers[0].group
@@ -82,6 +91,8 @@ def _with_mean_loss(closure: Callable[[], Any], group: Group) -> Callable[[], An
 
 
 def _after_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+    if adopted := _capturable.running():
+        adopted.end_step()
     if core.is_started() and list(_stepping_optimizers()) == [optimizer]:
         if any(reducer.has_local_gradients() for reducer in reducers_of(_parameters(optimizer))):
             raise RuntimeError(
@@ -90,4 +101,5 @@ def _after_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
             )
         for state in states_of(_parameters(optimizer)):
             state.refresh(state.shards)
-        core.sync(False)
+        if not adopted:  # A step function ends the step itself, once its gradients are dropped.
+            core.sync(False)

@@ -17,6 +17,7 @@ auto unlocked(Function&& function) {
 void install_python_host(std::vector<std::string> libraries);
 
 void bind_device(pybind11::module_& module);
+void bind_replay(pybind11::module_& module);
 void bind_collectives(pybind11::module_& module);
 void bind_tensor_parallelism(pybind11::module_& module);
 void bind_sharded_state(pybind11::module_& module);

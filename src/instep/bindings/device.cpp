@@ -2,6 +2,7 @@
 
 #include "instep/bindings/bindings.h"
 #include "instep/device/generator.h"
+#include "instep/graph/advisor.h"
 #include "instep/pjrt/plugin_heap.h"
 
 namespace instep::bindings {
@@ -22,15 +23,27 @@ py::dict metrics() {
       "compilations"_a = counts.compilations.load(), "executions"_a = counts.executions.load(),
       "fallbacks"_a = device.fallbacks(), "recorded_ops"_a = counts.recorded_ops.load(),
       "lowerings"_a = counts.lowerings.load(), "collectives"_a = counts.collectives.load(),
+      "replays"_a = counts.replays.load(), "trace_seconds"_a = seconds(counts.trace_nanoseconds),
+      "wait_seconds"_a = seconds(counts.wait_nanoseconds),
+      "collective_seconds"_a = seconds(counts.collective_nanoseconds),
       "donated_bytes"_a = counts.donated_bytes.load(),
       "compile_seconds"_a = seconds(counts.compile_nanoseconds),
       "execute_seconds"_a = seconds(counts.execute_nanoseconds), "memory_bytes"_a = memory.in_use,
       "peak_memory_bytes"_a = memory.peak);
 }
 
+py::list compilation_causes() {
+  py::list causes;
+  for (const auto& [line, cause] : Device::current().executor().advisor().causes()) {
+    causes.append(py::make_tuple(cause.count, line, cause.description));
+  }
+  return causes;
+}
+
 }  // namespace
 
 void bind_device(py::module_& module) {
+  bind_replay(module);
   module.def("initialize", device::initialize);
   module.def("is_started", [] { return !forked() && !Device::all().empty(); });
   module.def("current_index", [] { return static_cast<int>(device::current_index()); });
@@ -46,7 +59,14 @@ void bind_device(py::module_& module) {
                executor.sync();
                if (wait) executor.wait();
              }));
+  module.def("wait", unlocked([] { Device::current().executor().wait(); }));
+  module.def("expect_new_state", unlocked([] {
+               Device& device = Device::current();
+               const auto recording = device.executor().record();
+               device.new_state_step = recording.step_count();
+             }));
   module.def("metrics", torch::wrap_pybind_function(metrics));
+  module.def("compilation_causes", torch::wrap_pybind_function(compilation_causes));
   module.def("reset_peak_memory", [] { pjrt::plugin_heap().reset_peak(); });
   module.def("empty_cache", [] { pjrt::plugin_heap().drop_spare_blocks(); });
   module.def("default_generator",

@@ -22,12 +22,14 @@ void collective(const Invocation& call) {
   for (size_t i = 1; i < call.result_count(); ++i) outputs.push_back(buffer_of(call.result(i)));
   const auto& replica = collective::Replica::at(static_cast<c10::DeviceIndex>(site[0]));
   const auto kind = static_cast<transport::Kind>(call.attribute<int64_t>("kind"));
+  const auto description = call.attribute<std::string_view>("description");
+  const graph::Timeline::Span span = replica.device().executor().time_collective(description);
   transport::run(replica.peers(),
                  {.kind = kind,
                   .op = static_cast<transport::Reduce>(call.attribute<int64_t>("op")),
                   .members = call.array("members"),
                   .route = call.array("route"),
-                  .description = call.attribute<std::string_view>("description"),
+                  .description = description,
                   .line = reinterpret_cast<Line>(site[1]),  // NOLINT(performance-no-int-to-ptr)
                   .inputs = inputs,
                   .outputs = outputs});

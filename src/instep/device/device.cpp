@@ -3,6 +3,7 @@
 #include <array>
 
 #include "instep/device/registration.h"
+#include "instep/graph/advisor.h"
 
 namespace instep::device {
 namespace {
@@ -85,6 +86,7 @@ lower::Target Device::target() const {
 }
 
 bool Device::count_fallback(const std::string& op) {
+  executor_.advisor().excuse_reads(host().user_line());
   const std::scoped_lock lock(mutex_);
   return ++fallbacks_[op] == 1;
 }

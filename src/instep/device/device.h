@@ -27,6 +27,8 @@ Settings& settings();
 // device does.
 void initialize(std::string plugin_path);
 
+class Capture;
+
 // One `xla` device. Devices last as long as the process. xla:0 is the process's own; the others
 // belong to replicas that are threads.
 class Device {
@@ -49,8 +51,15 @@ class Device {
   bool count_fallback(const std::string& op);
   std::map<std::string, int64_t> fallbacks();
 
-  // The step in which a backward pass last ran. Guarded by the recording lock.
+  // These are guarded by the recording lock.
+  // The step in which a backward pass last ran.
   int64_t backward_step = -1;
+  // The autograd node that last recomputed activations, by its number.
+  int64_t recomputing_node = -1;
+  // The step in which an optimizer makes its state.
+  int64_t new_state_step = -1;
+  // What is recording a step function, if anything is.
+  Capture* capture = nullptr;
 
  private:
   Device(c10::DeviceIndex index, std::shared_ptr<graph::Engine> engine, int place);

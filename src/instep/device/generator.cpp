@@ -48,10 +48,14 @@ class Generator final : public c10::GeneratorImpl {
     std::memcpy(&state_, bytes.data(), sizeof(State));
   }
 
+  Draw draw_at(uint64_t offset) const {
+    const uint64_t base = scramble(state_.seed) ^ scramble(scramble(stream));
+    return {.key = scramble(base + offset), .counter = scramble(base) >> 1U};
+  }
+
   Draw draw() {
     const std::scoped_lock lock(mutex_);
-    const uint64_t base = scramble(state_.seed) ^ scramble(scramble(stream));
-    return {.key = scramble(base + ++state_.draws), .counter = scramble(base) >> 1U};
+    return draw_at(++state_.draws);
   }
 
   std::atomic<uint64_t> stream = 0;
@@ -93,6 +97,10 @@ const at::Generator& default_generator(c10::DeviceIndex index) {
 
 uint64_t set_random_stream(c10::DeviceIndex index, uint64_t stream) {
   return default_generator(index).get<Generator>()->stream.exchange(stream);
+}
+
+Draw draw_at(const at::Generator& generator, uint64_t offset) {
+  return generator.get<Generator>()->draw_at(offset);
 }
 
 Draw draw(const std::optional<at::Generator>& generator, c10::DeviceIndex index) {

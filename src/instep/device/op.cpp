@@ -5,8 +5,11 @@
 #include <ATen/MemoryOverlap.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/node.h>
 
+#include "instep/device/capture.h"
 #include "instep/device/generator.h"
+#include "instep/graph/advisor.h"
 #include "instep/graph/dump.h"
 #include "instep/lower/view.h"
 
@@ -21,6 +24,11 @@ constexpr size_t kMostFamilies = 4096;
 // Splitting a tensor gives a few fixed offsets. More, or a new one in a later step, means that the
 // offset is a variable of the user's.
 constexpr size_t kMostFixedOffsets = 8;
+
+// Below this, a program of its own costs a checkpoint more than its memory is worth.
+constexpr int64_t kBytesWorthRecomputing = int64_t{1} << 20U;
+
+bool is_in_backward() { return torch::autograd::get_current_graph_task_id() >= 0; }
 
 Device& device_of(const Arguments& arguments, std::span<Storage* const> storages) {
   if (storages.empty()) {
@@ -45,12 +53,33 @@ bool is_parameter(const at::Tensor* tensor) {
 // A forward pass that follows a backward pass is the next micro-batch of an accumulation. Ending
 // the step there keeps the memory and the program those of one.
 bool starts_micro_batch(const Arguments& arguments, Device& device, int64_t step) {
-  if (torch::autograd::get_current_graph_task_id() >= 0) {
+  if (is_in_backward()) {
     if (!c10::GradMode::is_enabled()) device.backward_step = step;
+    if (device.capture) device.capture->note_backward();
     return false;
   }
   return device.backward_step == step && c10::GradMode::is_enabled() &&
          std::ranges::any_of(arguments.tensors, is_parameter);
+}
+
+// A forward pass inside a backward pass is a checkpoint's second. In one program with the first,
+// XLA would see that they are the same, and keep the activations after all.
+bool starts_recomputation(Device& device, graph::Executor::Recording& recording) {
+  if (!is_in_backward() || !c10::GradMode::is_enabled()) return false;
+  const auto node = torch::autograd::get_current_node();
+  const int64_t number = node ? static_cast<int64_t>(node->sequence_nr()) : -1;
+  // Under create_graph, no op counts as a backward pass's.
+  return std::exchange(device.recomputing_node, number) != number &&
+         device.backward_step == recording.step_count() &&
+         recording.trace().result_bytes() >= kBytesWorthRecomputing;
+}
+
+// An optimizer's first state comes from the host, which makes its first step the same program as
+// the rest, and halves the time to compile.
+bool fills_new_state(const Arguments& arguments, std::span<Storage* const> storages) {
+  const std::string& name = arguments.schema.name();
+  return (name == "aten::zero_" || name == "aten::fill_") && storages.size() == 1 &&
+         !storages[0]->content();
 }
 
 // Eager PyTorch refuses writes whose result would depend on the order of its loop.
@@ -101,6 +130,7 @@ Outputs append(const Plan& plan, const Arguments& arguments, std::span<Storage* 
       device.executor().check(*arrays.emplace_back(storages[tensor]->value()));
     }
     const Draw drawn = plan.is_random ? draw(arguments.generator, device.id().index()) : Draw{};
+    if (plan.is_random && device.capture) device.capture->note_draw(arguments.generator);
     c10::SmallVector<graph::Number, 4> numbers;
     for (const auto& source : plan.numbers)
       numbers.push_back(number_from(source, arguments, drawn));
@@ -143,7 +173,12 @@ Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stac
   Storages storages;
   for (const at::Tensor* tensor : arguments.tensors) storages.push_back(&storage_of(*tensor));
   Device& device = device_of(arguments, storages);
-  const Line line = needs_line_ || graph::is_dumping() ? host().user_line() : nullptr;
+  graph::Advisor& advisor = device.executor().advisor();
+  // All ops of a backward pass have the same line, which would explain nothing.
+  const auto has_use_for_line = [&] {
+    return needs_line_ || graph::is_dumping() || (advisor.wants_lines() && !is_in_backward());
+  };
+  const Line line = has_use_for_line() ? host().user_line() : nullptr;
 
   std::optional<Outputs> outputs;
   bool has_launched = false;
@@ -155,18 +190,19 @@ Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stac
         std::ranges::all_of(storages, &Storage::is_on_host)) {
       return Result::kBetterOnHost;
     }
-    if (line || !plan->fragment || plan->fragment->checks.empty()) {
+    if (device.new_state_step == recording.step_count() && fills_new_state(arguments, storages)) {
+      return Result::kBetterOnHost;
+    }
+    if (plan->fragment && !plan->fragment->checks.empty() && !needs_line_) needs_line_ = true;
+    if (line || !has_use_for_line()) {
       check_overlaps(*plan, arguments);
       has_launched = starts_micro_batch(arguments, device, recording.step_count()) ||
-                     recording.trace().is_full();
+                     starts_recomputation(device, recording) || recording.trace().is_full();
       if (has_launched) recording.launch();
       outputs = append(*plan, arguments, storages, device, recording.trace(), line);
     }
   }
-  if (!outputs) {
-    needs_line_ = true;  // It cannot be had under the lock, so start again.
-    return record(schema, stack);
-  }
+  if (!outputs) return record(schema, stack);  // The line cannot be had under the lock.
   return_outputs(schema, *std::move(outputs), stack);
   if (has_launched) device.executor().pace();
   return Result::kRecorded;
@@ -220,6 +256,7 @@ Op::PlanPtr Op::plan_for(Arguments& arguments, const Storages& storages, Device&
 Op::PlanPtr Op::make_plan(const Arguments& arguments, const Storages& storages,
                           const Family& family, Device& device) const {
   ++device.executor().metrics().lowerings;
+  device.executor().advisor().expect_change();
   std::vector<lower::Placement> placements;
   for (size_t i = 0; i < storages.size(); ++i) {
     const hlo::Type* content = storages[i]->content();

@@ -2,10 +2,14 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include "instep/device/capture.h"
+
 namespace instep::device {
 namespace {
 
-void delete_storage(void* storage) { delete static_cast<Storage*>(storage); }
+std::atomic<uint64_t> ticks = 0;
+
+void delete_storage(void* storage) { static_cast<Storage*>(storage)->release(); }
 
 // PyTorch and safetensors tell storages apart, and find overlaps, by address. These addresses are
 // distinct, and lie where nothing can be mapped.
@@ -17,7 +21,7 @@ void* fresh_address(int64_t bytes) {
 }
 
 c10::DataPtr allocate_on(Device& device, int64_t bytes) {
-  return {fresh_address(bytes), new Storage(device, bytes), delete_storage, device.id()};
+  return {fresh_address(bytes), Storage::make(device, bytes), delete_storage, device.id()};
 }
 
 class Allocator final : public c10::Allocator {
@@ -36,32 +40,68 @@ class Allocator final : public c10::Allocator {
 
 }  // namespace
 
-const hlo::Type* Storage::content() const {
+Storage* Storage::make(Device& device, int64_t bytes) {
+  auto owner = std::make_shared<Storage>(device, bytes);
+  Storage* storage = owner.get();
+  storage->self_ = std::move(owner);
+  return storage;
+}
+
+void Storage::release() { const std::shared_ptr<Storage> last = std::move(self_); }
+
+uint64_t Storage::tick() { return ticks.fetch_add(1, std::memory_order_relaxed) + 1; }
+
+Storage::Storage(Device& device, int64_t bytes)
+    : device_(&device), bytes_(bytes), made_(ticks.load(std::memory_order_relaxed)) {}
+
+bool Storage::is_on_host() const {
+  if (device_->capture && std::max(made_, written_) < device_->capture->start()) return false;
+  return host_ || (!value_ && is_small());
+}
+
+void Storage::note_use() {
+  if (device_->capture) device_->capture->note_use(*this);
+}
+
+const hlo::Type* Storage::content() {
+  note_use();
   if (value_) return &value_->type;
   return host_ ? &host_type_ : nullptr;
 }
 
 const graph::ValuePtr& Storage::value() {
+  note_use();
   if (!value_ && host_) value_ = device_->executor().upload(host_type_, host_.data());
   return value_;
 }
 
 void Storage::set_value(graph::ValuePtr value, graph::Trace& trace) {
+  note_use();
   if (value_ && value) trace.overwrite(value_, value);
   value_ = std::move(value);
   host_ = {};
+  written_ = tick();
 }
 
 void Storage::set_host(c10::Storage host, hlo::Type type) {
+  note_use();
   value_ = nullptr;
   host_ = std::move(host);
   host_type_ = std::move(type);
+  written_ = tick();
 }
 
-void Storage::share(const Storage& source, graph::Trace& trace) {
+void Storage::share(Storage& source, graph::Trace& trace) {
   if (&source == this) return;
-  if (source.host_) return set_host(source.host_, source.host_type_);
-  set_value(source.value_, trace);
+  if (source.host_ && (!device_->capture || source.is_on_host()))
+    return set_host(source.host_, source.host_type_);
+  set_value(source.value(), trace);
+}
+
+void Storage::restore(graph::ValuePtr value, c10::Storage host) {
+  if (host) host_type_ = value->type;
+  value_ = std::move(value);
+  host_ = std::move(host);
 }
 
 Storage& storage_of(const c10::StorageImpl& storage) {
@@ -75,21 +115,29 @@ c10::Allocator* allocator() {
   return instance;
 }
 
-at::Tensor make_tensor(Device& device, c10::ScalarType dtype, c10::IntArrayRef sizes,
-                       c10::IntArrayRef strides) {
-  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
-  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes,
-                       allocate_on(device, static_cast<int64_t>(bytes)), allocator(),
-                       /*resizable=*/true);
+c10::Storage make_storage(Device& device, int64_t bytes) {
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), allocate_on(device, bytes),
+          allocator(),
+          /*resizable=*/true};
+}
+
+at::Tensor make_tensor(c10::Storage storage, c10::ScalarType dtype, c10::IntArrayRef sizes,
+                       c10::IntArrayRef strides, int64_t offset) {
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::XLA),
       c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return tensor;
 }
 
+at::Tensor make_tensor(Device& device, c10::ScalarType dtype, c10::IntArrayRef sizes,
+                       c10::IntArrayRef strides) {
+  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
+  return make_tensor(make_storage(device, static_cast<int64_t>(bytes)), dtype, sizes, strides, 0);
+}
+
 void grow(c10::StorageImpl& storage, int64_t bytes) {
-  const Storage& old = storage_of(storage);
+  Storage& old = storage_of(storage);
   if (bytes <= old.bytes()) return;
   c10::DataPtr larger = allocate_on(old.device(), bytes);
   auto recording = old.device().executor().record();

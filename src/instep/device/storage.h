@@ -11,16 +11,28 @@ namespace instep::device {
 // lock guards it.
 class Storage {
  public:
-  Storage(Device& device, int64_t bytes) : device_(&device), bytes_(bytes) {}
+  // Lives until `release`.
+  static Storage* make(Device& device, int64_t bytes);
+  void release();
+  std::weak_ptr<Storage> weak() const { return self_; }
+
+  // Goes up at each call, and at each write to any storage.
+  static uint64_t tick();
+
+  Storage(Device& device, int64_t bytes);
 
   Device& device() const { return *device_; }
   int64_t bytes() const { return bytes_; }
   bool is_small() const { return bytes_ <= settings().host_bytes; }
-  // Whether it can be read without asking the device.
-  bool is_on_host() const { return host_ || (!value_ && is_small()); }
+  // Whether it can be read without asking the device. While a step function is recorded, what was
+  // there before is data, which may differ in the next call, so that cannot.
+  bool is_on_host() const;
+  // The ticks at which it was made and last written. A replay's writes do not count.
+  uint64_t made() const { return made_; }
+  uint64_t written() const { return written_; }
 
   // The type of the array that it holds, or null. That array may be shorter than the storage.
-  const hlo::Type* content() const;
+  const hlo::Type* content();
   // Null if it was never written. Uploads the host's copy if need be.
   const graph::ValuePtr& value();
   const c10::Storage& host() const { return host_; }
@@ -28,11 +40,18 @@ class Storage {
   void set_value(graph::ValuePtr value, graph::Trace& trace);
   void set_host(c10::Storage host, hlo::Type type);
   // Takes the content of a storage that is not larger.
-  void share(const Storage& source, graph::Trace& trace);
+  void share(Storage& source, graph::Trace& trace);
+  // For a replay. `host`, if there is one, holds the same as `value`.
+  void restore(graph::ValuePtr value, c10::Storage host = {});
 
  private:
+  void note_use();
+
+  std::shared_ptr<Storage> self_;
   Device* device_;
   int64_t bytes_;
+  uint64_t made_;
+  uint64_t written_ = 0;
   graph::ValuePtr value_;
   // Never written to once it is set, so readers and other storages may share it.
   c10::Storage host_;
@@ -46,6 +65,9 @@ inline Storage& storage_of(const at::Tensor& tensor) {
 
 // Allocates on the current device.
 c10::Allocator* allocator();
+c10::Storage make_storage(Device& device, int64_t bytes);
+at::Tensor make_tensor(c10::Storage storage, c10::ScalarType dtype, c10::IntArrayRef sizes,
+                       c10::IntArrayRef strides, int64_t offset);
 at::Tensor make_tensor(Device& device, c10::ScalarType dtype, c10::IntArrayRef sizes,
                        c10::IntArrayRef strides);
 // Keeps the content.

@@ -11,6 +11,7 @@
 #include <torch/library.h>
 
 #include "instep/device/storage.h"
+#include "instep/device/transfer.h"
 #include "instep/lower/view.h"
 
 namespace instep::device {
@@ -68,6 +69,7 @@ at::Tensor& set_strided(at::Tensor& self, at::Storage storage, int64_t offset,
               "\" to a storage on different device \"", storage.device(), "\".");
   TORCH_CHECK(offset >= 0, "Tensor: invalid storage offset ", offset);
   place(self, storage, offset, sizes, strides.empty() ? strides_for(sizes, {}) : strides.vec());
+  adopt_type(self);
   return self;
 }
 

@@ -6,6 +6,7 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 
+#include "instep/device/capture.h"
 #include "instep/device/storage.h"
 #include "instep/lower/dtype.h"
 #include "instep/lower/view.h"
@@ -35,6 +36,7 @@ void read(Storage& storage, int64_t offset, std::span<std::byte> destination) {
   c10::Storage host;
   graph::ValuePtr value;
   int64_t held = 0;
+  if (!destination.empty()) Capture::note_read(storage);
   {
     const auto recording = executor.record();
     host = storage.host();
@@ -50,7 +52,7 @@ void read(Storage& storage, int64_t offset, std::span<std::byte> destination) {
 }
 
 // The type in which a storage that was written through `tensor` holds its bytes.
-hlo::Type content_for(const at::Tensor& tensor, const Storage& storage) {
+hlo::Type content_for(const at::Tensor& tensor, Storage& storage) {
   const auto dtype = lower::find_dtype(tensor.scalar_type());
   if (!dtype || storage.bytes() % tensor.element_size() != 0)
     return {hlo::DType::kU8, {storage.bytes()}};
@@ -80,6 +82,22 @@ bool is_on_host(const at::Tensor& tensor) {
   const Storage& storage = storage_of(tensor);
   const auto recording = storage.device().executor().record();
   return storage.is_on_host();
+}
+
+void adopt_type(const at::Tensor& tensor) {
+  Storage& storage = storage_of(tensor);
+  {
+    const auto recording = storage.device().executor().record();
+    const hlo::Type* content = storage.content();
+    if (!content || content->dtype != hlo::DType::kU8) return;
+    if (content_for(tensor, storage).dtype == hlo::DType::kU8) return;
+    const bool is_uploaded =
+        storage.host() || (storage.value()->outcome && storage.value()->outcome->ticket == 0);
+    if (!is_uploaded) return;
+  }
+  const c10::Storage memory = host_memory(storage.bytes());
+  read(storage, 0, bytes_of(memory));
+  replace_content(tensor, memory.data());
 }
 
 bool covers_storage(const at::Tensor& tensor) {

@@ -15,6 +15,10 @@ bool upload(const at::Tensor& destination, const at::Tensor& source);
 // Any upload, at the cost of reading the whole storage.
 void upload_through_host(const at::Tensor& destination, const at::Tensor& source);
 
+// A storage that was loaded from a file holds bytes. This gives them the type of the tensor that
+// shows them, which each program that reads them would otherwise do.
+void adopt_type(const at::Tensor& tensor);
+
 // Whether it can be read without asking the device.
 bool is_on_host(const at::Tensor& tensor);
 // Whether it shows each element of its storage once.

@@ -22,14 +22,14 @@ const std::filesystem::path& folder() {
 
 bool is_dumping() { return !folder().empty(); }
 
-void dump(const Step& step) {
+void dump(const Program& program) {
   if (!is_dumping()) return;
   static std::atomic<int> count = 0;
   std::error_code ignored;
   std::filesystem::create_directories(folder(), ignored);
   const auto path =
       folder() / text(getpid(), "-", std::setfill('0'), std::setw(4), ++count, ".mlir");
-  if (!(std::ofstream(path) << step.program.print(step.lines))) {
+  if (!(std::ofstream(path) << program.print_with_lines())) {
     TORCH_WARN_ONCE("Cannot write ", path, ". Set INSTEP_DUMP to a folder that you can write to.");
   }
 }

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "instep/graph/trace.h"
+#include "instep/graph/program.h"
 
 namespace instep::graph {
 
 // Whether INSTEP_DUMP names a folder. Every op then needs its line.
 bool is_dumping();
 
-// Writes the step's program to that folder, if there is one.
-void dump(const Step& step);
+// Writes the program to that folder, if there is one.
+void dump(const Program& program);
 
 }  // namespace instep::graph

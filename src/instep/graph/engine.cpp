@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <fstream>
+#include <malloc.h>
 #include <sched.h>
 #include <unordered_set>
 
@@ -91,7 +92,11 @@ Engine::Lookup Engine::look_up(const Program& program) {
 
 const pjrt::Executable& Engine::executable(Compiled& compiled, const Program& program) {
   const std::scoped_lock lock(compiled.mutex_);
-  if (!compiled.executable_) compiled.executable_ = build(program);
+  if (!compiled.executable_) {
+    compiled.executable_ = build(program);
+    malloc_trim(0);  // The compiler leaves hundreds of MB of freed heap.
+  }
+  compiled.is_built_ = true;
   return *compiled.executable_;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -12,19 +13,20 @@
 
 namespace instep::graph {
 
+// A program's place in the cache, filled by the first stream that needs it.
+class Compiled {
+ private:
+  friend class Engine;
+  std::mutex mutex_;
+  std::optional<pjrt::Executable> executable_;
+  std::atomic<bool> is_built_ = false;
+  // Keeps their ids from changing while this entry is known by them.
+  std::vector<FragmentPtr> fragments_;
+};
+
 // A PJRT client and the programs compiled for it. Replicas that are threads share one.
 class Engine {
  public:
-  // A program's place in the cache, filled by the first stream that needs it.
-  class Compiled {
-   private:
-    friend class Engine;
-    std::mutex mutex_;
-    std::optional<pjrt::Executable> executable_;
-    // Keeps their ids from changing while this entry is known by them.
-    std::vector<FragmentPtr> fragments_;
-  };
-
   struct Lookup {
     std::shared_ptr<Compiled> compiled;
     bool is_new;
@@ -37,6 +39,7 @@ class Engine {
 
   // Quick: it makes no text and compiles nothing.
   Lookup look_up(const Program& program);
+  static bool is_built(const Compiled& compiled) { return compiled.is_built_; }
   // Compiles the program, or loads it from disk, unless that has been done.
   const pjrt::Executable& executable(Compiled& compiled, const Program& program);
 

@@ -6,6 +6,7 @@
 
 #include <c10/util/Exception.h>
 
+#include "instep/graph/advisor.h"
 #include "instep/graph/dump.h"
 #include "instep/pjrt/plugin_heap.h"
 
@@ -32,19 +33,21 @@ void refuse_after_fork() {
               "Keep a DataLoader's dataset on the CPU, and start replicas with instep.launch.");
 }
 
-void verify_checks(const Step& step, const pjrt::Buffer& buffer) {
+void verify_checks(const Program& program, const pjrt::Buffer& buffer) {
   std::vector<int64_t> verdicts;
-  for (const FragmentPtr& call : step.program.calls) {
+  for (const FragmentPtr& call : program.calls) {
     verdicts.resize(verdicts.size() + call->checks.size());
   }
   buffer.read(std::as_writable_bytes(std::span(verdicts)));
   auto verdict = verdicts.begin();
-  for (size_t i = 0; i < step.program.calls.size(); ++i) {
-    const Fragment& call = *step.program.calls[i];
+  for (size_t i = 0; i < program.calls.size(); ++i) {
+    const Fragment& call = *program.calls[i];
     for (const Check& check : call.checks) {
       const int64_t index = *verdict++;
-      TORCH_CHECK_INDEX(index == Check::kPassed, call.op, " at ", *step.lines[i], ": index ", index,
-                        " ", check.complaint);
+      TORCH_CHECK(index == Check::kPassed || check.is_about_index, call.op, " at ",
+                  *program.lines[i], ": ", check.complaint);
+      TORCH_CHECK_INDEX(index == Check::kPassed, call.op, " at ", *program.lines[i], ": index ",
+                        index, " ", check.complaint);
     }
   }
 }
@@ -63,7 +66,11 @@ std::exception_ptr explain(const pjrt::Error& error) {
 }  // namespace
 
 Executor::Executor(std::shared_ptr<Engine> engine, int device_index)
-    : engine_(std::move(engine)), device_(engine_->client().devices()[device_index]) {}
+    : engine_(std::move(engine)),
+      device_(engine_->client().devices()[device_index]),
+      advisor_(std::make_unique<Advisor>()) {}
+
+Executor::~Executor() = default;
 
 void Executor::on_effect_failure(EffectFailureHandler handler) {
   const std::scoped_lock lock(failure_mutex_);
@@ -84,11 +91,11 @@ ValuePtr Executor::upload(hlo::Type type, const void* data) const {
 
 void Executor::read(const ValuePtr& value, size_t offset, std::span<std::byte> destination) {
   {
-    Recording recording = record();
-    if (!value->outcome) recording.launch();
+    const Recording recording = record();
+    if (!value->outcome) launch(Ending::kRead);
   }
   const Outcome& outcome = *value->outcome;
-  stream_.wait(outcome.ticket);
+  wait_for(outcome.ticket);
   check(*value);
   report_failure();
   if (engine_->is_cpu()) return outcome.buffer.read_raw(offset, destination);
@@ -98,7 +105,11 @@ void Executor::read(const ValuePtr& value, size_t offset, std::span<std::byte> d
 }
 
 void Executor::sync() {
-  record().launch();
+  {
+    const Recording recording = record();
+    launch(Ending::kSync);
+    advisor_->note_sync();
+  }
   pace();
 }
 
@@ -115,26 +126,43 @@ void Executor::discard_effects() {
 }
 
 void Executor::pace() {
-  stream_.wait(std::max(stream_.last_ticket() + 1, kStepsInFlight) - kStepsInFlight);
+  wait_for(std::max(stream_.last_ticket() + 1, kStepsInFlight) - kStepsInFlight);
   report_failure();
 }
 
 void Executor::wait() {
   refuse_after_fork();
-  stream_.wait(stream_.last_ticket());
+  wait_for(stream_.last_ticket());
   report_failure();
 }
 
 void Executor::run_in_order(std::function<void()> task) {
-  launch_effects();
-  stream_.wait(stream_.submit([this, task = std::move(task)] {
-    try {
-      task();
-    } catch (const std::exception&) {
-      note_failure(std::current_exception());
-    }
-  }));
+  uint64_t ticket = 0;
+  {
+    Recording recording = record();
+    if (trace_.has_effects()) recording.launch();
+    if (observer_) observer_->note_host_task();
+    timeline_.hand_over();
+    ticket = stream_.submit([this, task = std::move(task)] {
+      try {
+        const Timeline::Span span = time_collective("collective on the host");
+        task();
+      } catch (const std::exception&) {
+        note_failure(std::current_exception());
+      }
+    });
+  }
+  wait_for(ticket);
   report_failure();
+}
+
+void Executor::wait_for(uint64_t ticket) {
+  advisor_->advise();
+  if (!stream_.is_done(ticket)) {
+    const Timeline::Span span(timeline_, metrics_.wait_nanoseconds, "wait");
+    stream_.wait(ticket);
+  }
+  timeline_.hand_over();
 }
 
 void Executor::report_failure() {
@@ -155,38 +183,68 @@ void Executor::note_failure(std::exception_ptr failure) {
   if (!unreported_) unreported_ = std::move(failure);
 }
 
-void Executor::launch() {
+void Executor::launch(Ending ending) {
   if (trace_.empty()) return;
-  ++step_count_;
-  const auto step = std::make_shared<const Step>(trace_.cut());
-  const Program& program = step->program;
-  if (program.calls.empty()) return;
-
-  auto [compiled, is_new] = engine_->look_up(program);
+  const auto start = trace_.start();
+  Step step = trace_.cut();
+  if (step.program->calls.empty()) {
+    ++step_count_;
+    return;
+  }
+  auto [compiled, is_new] = engine_->look_up(*step.program);
+  step.compiled = std::move(compiled);
+  metrics_.trace_nanoseconds +=
+      std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
   if (is_new) {
     ++metrics_.compilations;
-    dump(*step);
+    dump(*step.program);
   }
+  if (observer_) observer_->note_launch(step);
+  advisor_->note_step(step, next_ticket(), ending, is_new);
+  submit(std::move(step));
+}
+
+void Executor::submit(Step step) {
+  ++step_count_;
   ++metrics_.executions;
-  metrics_.collectives += std::ranges::count_if(program.calls, &Fragment::has_effect);
+  const Program& program = *step.program;
+  if (program.has_effects)
+    metrics_.collectives += std::ranges::count_if(program.calls, &Fragment::has_effect);
   for (const Program::Output& output : program.outputs) {
     if (output.donor >= 0) metrics_.donated_bytes += program.inputs[output.donor].bytes();
   }
-  const uint64_t ticket =
-      stream_.submit([this, compiled = std::move(compiled), step] { run(*compiled, *step); });
-  for (const auto& output : step->outputs) output->ticket = ticket;
+  timeline_.hand_over();
+  for (const auto& output : step.outputs) output->ticket = next_ticket();
+  stream_.submit([this, step = std::move(step)] { run(step); });
 }
 
-void Executor::run(Engine::Compiled& compiled, const Step& step) {
+ValuePtr Executor::duplicate(const Value& value) {
+  const auto copy = std::make_shared<Outcome>();
+  copy->ticket = stream_.submit([this, copy, original = value.outcome, type = value.type] {
+    try {
+      if (original->failed) std::rethrow_exception(original->failure);
+      std::vector<std::byte> bytes(type.bytes());
+      original->buffer.read(bytes);
+      copy->buffer =
+          engine_->client().upload(device_, buffer_type(type.dtype), type.shape, bytes.data());
+    } catch (const std::exception&) {
+      copy->failure = std::current_exception();
+      copy->failed = true;
+    }
+  });
+  return std::make_shared<Value>(Value{.type = value.type, .outcome = copy});
+}
+
+void Executor::run(const Step& step) {
   std::exception_ptr failure;
   try {
-    return execute(compiled, step);
+    return execute(step);
   } catch (const pjrt::Error& error) {
     failure = explain(error);
   } catch (const std::exception&) {
     failure = std::current_exception();
   }
-  if (step.program.has_effects) {
+  if (step.program->has_effects) {
     const std::scoped_lock lock(failure_mutex_);
     if (on_effect_failure_) failure = on_effect_failure_(failure);
   }
@@ -197,35 +255,35 @@ void Executor::run(Engine::Compiled& compiled, const Step& step) {
   }
 }
 
-void Executor::execute(Engine::Compiled& compiled, const Step& step) {
+void Executor::execute(const Step& step) {
   std::vector<PJRT_Buffer*> arguments;
   for (const auto& input : step.inputs) {
     if (input->failed) std::rethrow_exception(input->failure);
     arguments.push_back(input->buffer.get());
   }
-  const pjrt::Executable* executable = nullptr;
-  {
-    const Stopwatch stopwatch(metrics_.compile_nanoseconds);
-    executable = &engine_->executable(compiled, step.program);
-  }
+  const Program& program = *step.program;
+  std::optional<Timeline::Span> span;
+  if (!Engine::is_built(*step.compiled))
+    span.emplace(timeline_, metrics_.compile_nanoseconds, "compile");
+  const pjrt::Executable& executable = engine_->executable(*step.compiled, program);
 
-  const Stopwatch stopwatch(metrics_.execute_nanoseconds);
+  span.emplace(timeline_, metrics_.execute_nanoseconds, "execute");
   std::array<pjrt::Buffer, kNumberDTypes.size()> numbers;
   for (size_t i = 0; i < numbers.size(); ++i) {
     if (step.numbers[i].empty()) continue;
-    numbers[i] = engine_->client().upload(device_, buffer_type(kNumberDTypes[i]),
-                                          std::span(&step.program.number_counts[i], 1),
-                                          step.numbers[i].data());
+    numbers[i] =
+        engine_->client().upload(device_, buffer_type(kNumberDTypes[i]),
+                                 std::span(&program.number_counts[i], 1), step.numbers[i].data());
     arguments.push_back(numbers[i].get());
   }
-  const pjrt::TemporariesWatch temporaries(executable->temporary_bytes());
-  std::vector<pjrt::Buffer> results = executable->run(device_, arguments);
+  const pjrt::TemporariesWatch temporaries(executable.temporary_bytes());
+  std::vector<pjrt::Buffer> results = executable.run(device_, arguments);
   temporaries.wait();
   for (size_t i = 0; i < step.outputs.size(); ++i) step.outputs[i]->buffer = std::move(results[i]);
-  if (!step.program.has_checks) return;
+  if (!program.has_checks) return;
   try {
-    verify_checks(step, results.back());
-  } catch (const c10::IndexError&) {
+    verify_checks(program, results.back());
+  } catch (const c10::Error&) {
     note_failure(std::current_exception());  // The outputs stay, so that the weights survive.
   }
 }

@@ -8,9 +8,20 @@
 #include "instep/graph/engine.h"
 #include "instep/graph/metrics.h"
 #include "instep/graph/stream.h"
+#include "instep/graph/timeline.h"
 #include "instep/graph/trace.h"
 
 namespace instep::graph {
+
+class Advisor;
+
+// Hears of what an executor does, under its recording lock.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  virtual void note_launch(const Step& step) = 0;
+  virtual void note_host_task() = 0;
+};
 
 // One device's work: what has been recorded, what is running, and what has gone wrong.
 //
@@ -23,9 +34,15 @@ class Executor {
    public:
     Trace& trace() { return executor_.trace_; }
     // Ends the step and launches it. Call `Executor::pace` once this is released.
-    void launch() { executor_.launch(); }
+    void launch() { executor_.launch(Ending::kOwnAccord); }
+    // Launches a program that has run before, on other data. The trace must be empty.
+    void launch(Step step) { executor_.submit(std::move(step)); }
+    // A copy of a launched value, in a buffer of its own.
+    ValuePtr duplicate(const Value& value) { return executor_.duplicate(value); }
     // How many steps have ended.
     int64_t step_count() const { return executor_.step_count_; }
+    // Null for none.
+    void set_observer(Observer* observer) { executor_.observer_ = observer; }
 
    private:
     friend class Executor;
@@ -39,9 +56,16 @@ class Executor {
   using EffectFailureHandler = std::function<std::exception_ptr(std::exception_ptr)>;
 
   Executor(std::shared_ptr<Engine> engine, int device_index);
+  ~Executor();
 
   const Engine& engine() const { return *engine_; }
   Metrics& metrics() { return metrics_; }
+  Advisor& advisor() { return *advisor_; }
+  // Times a collective, until the result is dropped.
+  Timeline::Span time_collective(std::string_view description) {
+    return {timeline_, metrics_.collective_nanoseconds,
+            description.substr(0, description.find('('))};
+  }
   void on_effect_failure(EffectFailureHandler handler);
 
   Recording record();
@@ -69,18 +93,26 @@ class Executor {
   void check(const Value& value);
 
  private:
-  void launch();
-  void run(Engine::Compiled& compiled, const Step& step);
-  void execute(Engine::Compiled& compiled, const Step& step);
+  void launch(Ending ending);
+  void submit(Step step);
+  ValuePtr duplicate(const Value& value);
+  // Every task is submitted under the recording lock.
+  uint64_t next_ticket() const { return stream_.last_ticket() + 1; }
+  void wait_for(uint64_t ticket);
+  void run(const Step& step);
+  void execute(const Step& step);
   void note_failure(std::exception_ptr failure);
 
   std::shared_ptr<Engine> engine_;
   PJRT_Device* device_;
   Metrics metrics_{};
+  Timeline timeline_;
+  std::unique_ptr<Advisor> advisor_;
 
   std::mutex mutex_;
   Trace trace_;
   int64_t step_count_ = 0;
+  Observer* observer_ = nullptr;
 
   std::mutex failure_mutex_;
   std::exception_ptr unreported_;

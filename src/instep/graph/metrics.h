@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <cstdint>
 
 namespace instep::graph {
@@ -16,25 +15,17 @@ struct Metrics {
   Counter recorded_ops;
   // Ops seen with a new signature, for each of which text was made.
   Counter lowerings;
+  // Calls of a step function that ran no Python.
+  Counter replays;
   Counter collectives;
   Counter donated_bytes;
+  // On the user's thread: from each step's first op to its end, and blocked on the device.
+  Counter trace_nanoseconds;
+  Counter wait_nanoseconds;
+  // On the stream. Collectives are part of executing.
   Counter compile_nanoseconds;
   Counter execute_nanoseconds;
-};
-
-// Adds its lifetime to a counter.
-class Stopwatch {
- public:
-  explicit Stopwatch(Counter& nanoseconds) : nanoseconds_(nanoseconds) {}
-  Stopwatch(const Stopwatch&) = delete;
-  Stopwatch& operator=(const Stopwatch&) = delete;
-  ~Stopwatch() { nanoseconds_ += std::chrono::nanoseconds(Clock::now() - start_).count(); }
-
- private:
-  using Clock = std::chrono::steady_clock;
-
-  Counter& nanoseconds_;
-  Clock::time_point start_ = Clock::now();
+  Counter collective_nanoseconds;
 };
 
 }  // namespace instep::graph

@@ -10,6 +10,9 @@ namespace {
 using hlo::DType;
 using hlo::Type;
 
+// XLA would fuse a chain of any length into one loop, which takes LLVM quadratic time or worse.
+constexpr int kLongestFusion = 64;
+
 std::string array_name(int64_t array) { return "%a" + std::to_string(array); }
 
 // Users' file names go into comments, which a line break would end.
@@ -20,7 +23,8 @@ std::string printable(std::string words) {
 
 class Printer {
  public:
-  explicit Printer(const Program& program) : program_(program), arrays_(program.inputs) {}
+  explicit Printer(const Program& program)
+      : program_(program), arrays_(program.inputs), chains_(arrays_.size()) {}
 
   std::string module(const std::vector<Line>& lines) {
     for (size_t buffer = 0; buffer < kNumberDTypes.size(); ++buffer) {
@@ -109,6 +113,7 @@ class Printer {
   std::string argument(const Parameter& parameter) {
     switch (parameter.kind) {
       case Parameter::Kind::kArray:
+        chain_ = std::max(chain_, chains_[program_.wiring[wires_taken_]] + 1);
         return array_name(program_.wiring[wires_taken_++]);
       case Parameter::Kind::kNumber:
         return next_number(number_buffer_of(parameter.type.dtype));
@@ -121,6 +126,7 @@ class Printer {
   }
 
   void call(const Fragment& fragment) {
+    chain_ = 0;
     std::vector<std::string> arguments;
     std::vector<Type> argument_types;
     for (const Parameter& parameter : fragment.parameters) {
@@ -129,9 +135,17 @@ class Printer {
     }
     std::vector<std::string> results;
     std::vector<Type> result_types = fragment.results;
+    if (fragment.definition.find("custom_call") != std::string::npos) chain_ = 0;
+    const bool ends_fusion = chain_ >= kLongestFusion;
+    std::string barriers;
     for (const Type& type : fragment.results) {
-      results.push_back(array_name(std::ssize(arrays_)));
+      const std::string name = array_name(std::ssize(arrays_));
+      results.push_back(ends_fusion ? fresh_name() : name);
       arrays_.push_back(type);
+      chains_.push_back(ends_fusion ? 0 : chain_);
+      if (!ends_fusion) continue;
+      barriers +=
+          text("  ", name, " = stablehlo.optimization_barrier ", results.back(), " : ", type, "\n");
     }
     for (size_t i = 0; i < fragment.checks.size(); ++i) {
       results.push_back(verdicts_.emplace_back(fresh_name()));
@@ -143,11 +157,14 @@ class Printer {
     }
     body_ +=
         text("  ", join(results), " = func.call ", function_for(fragment), "(", join(arguments),
-             ") : (", join(argument_types), ") -> (", join(result_types), ")\n");
+             ") : (", join(argument_types), ") -> (", join(result_types), ")\n", barriers);
   }
 
   const Program& program_;
   std::vector<Type> arrays_;
+  // For each array, and for the call being printed, how many fusible ops in a row lead to it.
+  std::vector<int> chains_;
+  int chain_ = 0;
   std::unordered_map<int64_t, std::string> function_names_;
   std::string functions_;
   std::string body_;
@@ -174,8 +191,8 @@ Key Program::fingerprint() const {
   return key;
 }
 
-std::string Program::print(const std::vector<Line>& lines) const {
-  return Printer(*this).module(lines);
-}
+std::string Program::print() const { return Printer(*this).module({}); }
+
+std::string Program::print_with_lines() const { return Printer(*this).module(lines); }
 
 }  // namespace instep::graph

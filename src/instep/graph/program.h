@@ -23,6 +23,8 @@ struct Program {
     int array;
     // The input whose buffer it takes over, or -1.
     int donor;
+
+    bool operator==(const Output&) const = default;
   };
 
   std::vector<hlo::Type> inputs;
@@ -33,14 +35,17 @@ struct Program {
   std::array<int64_t, kNumberDTypes.size()> number_counts{};
   bool has_checks = false;
   bool has_effects = false;
+  // For each call, where the user made it, if that was asked. No part of the fingerprint.
+  std::vector<Line> lines;
 
   // Equal for two programs exactly if their text is.
   Key fingerprint() const;
 
   // The StableHLO module. It takes the inputs, then the buffers of numbers. It returns the outputs,
-  // then a vector of the checks' verdicts if there are any. `lines`, one for each call, become
-  // comments.
-  std::string print(const std::vector<Line>& lines = {}) const;
+  // then a vector of the checks' verdicts if there are any.
+  std::string print() const;
+  // Likewise, with the lines as comments.
+  std::string print_with_lines() const;
 };
 
 }  // namespace instep::graph

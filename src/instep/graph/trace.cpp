@@ -5,8 +5,10 @@
 namespace instep::graph {
 namespace {
 
-// XLA's compile time grows faster than the program beyond about this many ops.
-constexpr size_t kMostNodes = 20'000;
+// XLA's compile time grows faster than the program beyond about this many ops, or this long a
+// chain.
+constexpr size_t kMostNodes = 10'000;
+constexpr int kMostDepth = 2'000;
 constexpr int64_t kMostDeadBytes = int64_t{256} << 20U;
 
 template <class T>
@@ -18,7 +20,6 @@ void push(std::vector<std::byte>& buffer, const Number& number) {
 
 void push(Step& step, hlo::DType dtype, const Number& number) {
   const size_t buffer = number_buffer_of(dtype);
-  ++step.program.number_counts.at(buffer);
   if (dtype == hlo::DType::kF32) return push<float>(step.numbers[buffer], number);
   if (dtype == hlo::DType::kF64) return push<double>(step.numbers[buffer], number);
   push<int64_t>(step.numbers[buffer], number);
@@ -29,8 +30,13 @@ void push(Step& step, hlo::DType dtype, const Number& number) {
 std::span<const ValuePtr> Trace::append(const FragmentPtr& fragment,
                                         std::span<const ValuePtr> arrays,
                                         std::span<const Number> numbers, Line line) {
+  if (nodes_.empty()) start_ = std::chrono::steady_clock::now();
   const size_t first_operand = operands_.size();
-  for (const ValuePtr& array : arrays) operands_.push_back(slot_of(array));
+  int depth = 1;
+  for (const ValuePtr& array : arrays) {
+    const int slot = operands_.emplace_back(slot_of(array));
+    depth = std::max(depth, slots_[slot].depth + 1);
+  }
   nodes_.push_back({.fragment = fragment,
                     .first_operand = first_operand,
                     .first_number = numbers_.size(),
@@ -40,10 +46,11 @@ std::span<const ValuePtr> Trace::append(const FragmentPtr& fragment,
   for (const hlo::Type& type : fragment->results) {
     values_.push_back(
         std::make_shared<Value>(Value{.type = type, .slot = static_cast<int>(values_.size())}));
-    slots_.push_back({.is_input = false});
+    slots_.push_back({.is_input = false, .depth = depth});
+    result_bytes_ += type.bytes();
   }
   has_effects_ |= fragment->has_effect;
-  is_full_ |= nodes_.size() >= kMostNodes;
+  is_full_ |= nodes_.size() >= kMostNodes || depth >= kMostDepth;
   if (unweighed_input_bytes_ > kMostDeadBytes / 4) {
     unweighed_input_bytes_ = 0;
     is_full_ |= dead_input_bytes() > kMostDeadBytes;
@@ -120,7 +127,7 @@ Step Trace::cut() {
   const std::vector<size_t> needed = needed_nodes(needed_slots);
 
   Step step;
-  Program& program = step.program;
+  Program program;
   std::vector<int> array_of(values_.size(), -1);
   int arrays = 0;
   for (const size_t index : needed) {
@@ -145,7 +152,7 @@ Step Trace::cut() {
     program.calls.push_back(node.fragment);
     program.has_checks |= !node.fragment->checks.empty();
     program.has_effects |= node.fragment->has_effect;
-    step.lines.push_back(node.line);
+    program.lines.push_back(node.line);
     for (const int slot : operands_of(index)) program.wiring.push_back(array_of[slot]);
     pack_numbers(node, step);
     for (size_t i = 0; i < node.fragment->results.size(); ++i) {
@@ -157,9 +164,24 @@ Step Trace::cut() {
     }
   }
 
-  for (const ValuePtr& value : values_) value->slot = -1;
-  *this = Trace();
+  for (size_t i = 0; i < kNumberDTypes.size(); ++i) {
+    program.number_counts[i] = std::ssize(step.numbers[i]) / byte_size(kNumberDTypes[i]);
+  }
+  step.program = std::make_shared<const Program>(std::move(program));
+  clear();
   return step;
+}
+
+// Keeps the vectors' memory, which the next step will need.
+void Trace::clear() {
+  for (const ValuePtr& value : values_) value->slot = -1;
+  nodes_.clear();
+  operands_.clear();
+  numbers_.clear();
+  values_.clear();
+  slots_.clear();
+  unweighed_input_bytes_ = result_bytes_ = 0;
+  has_effects_ = is_full_ = false;
 }
 
 }  // namespace instep::graph

@@ -1,25 +1,15 @@
 #pragma once
 
+#include <chrono>
 #include <span>
 #include <variant>
 #include <vector>
 
-#include "instep/graph/program.h"
-#include "instep/graph/value.h"
+#include "instep/graph/step.h"
 
 namespace instep::graph {
 
 using Number = std::variant<double, int64_t>;
-
-// A program with the data for one run.
-struct Step {
-  Program program;
-  std::vector<std::shared_ptr<Outcome>> inputs;
-  std::array<std::vector<std::byte>, kNumberDTypes.size()> numbers;
-  std::vector<std::shared_ptr<Outcome>> outputs;
-  // For each call, where the user made it, if that was asked.
-  std::vector<Line> lines;
-};
 
 // The work recorded since the last step ended. It is a flat list, so nothing here recurses,
 // however deep the chain of ops.
@@ -36,6 +26,11 @@ class Trace {
   bool has_effects() const { return has_effects_; }
   // Too long to compile quickly, or keeping too much dead data from being freed.
   bool is_full() const { return is_full_; }
+
+  // The size of all its results: the most memory that they could take.
+  int64_t result_bytes() const { return result_bytes_; }
+  // When its first op was recorded.
+  std::chrono::steady_clock::time_point start() const { return start_; }
 
   // Takes all the work out. Every value that is still held gets an outcome, and is an output.
   Step cut();
@@ -54,6 +49,8 @@ class Trace {
     // For a result, the input that it descends from by overwrites. For an input, itself, once it
     // has been overwritten.
     int ancestor = -1;
+    // The length of the longest chain of ops that leads to it.
+    int depth = 0;
   };
 
   int slot_of(const ValuePtr& value);
@@ -62,6 +59,7 @@ class Trace {
   int64_t dead_input_bytes() const;
   std::vector<size_t> needed_nodes(std::vector<bool>& needed_slots) const;
   void pack_numbers(const Node& node, Step& step) const;
+  void clear();
 
   std::vector<Node> nodes_;
   std::vector<int> operands_;
@@ -69,6 +67,8 @@ class Trace {
   std::vector<ValuePtr> values_;
   std::vector<Slot> slots_;
   int64_t unweighed_input_bytes_ = 0;
+  int64_t result_bytes_ = 0;
+  std::chrono::steady_clock::time_point start_;
   bool has_effects_ = false;
   bool is_full_ = false;
 };

@@ -36,10 +36,10 @@ void when_backward_ends(std::function<void()> callback) {
   torch::autograd::Engine::get_default_engine().queue_callback(std::move(callback));
 }
 
-graph::ValuePtr content_of(const at::Tensor& tensor) {
-  device::Storage& storage = device::storage_of(tensor);
+uint64_t last_write(const at::Tensor& tensor) {
+  const device::Storage& storage = device::storage_of(tensor);
   const auto recording = storage.device().executor().record();
-  return storage.value();
+  return storage.written();
 }
 
 // The device knows a new micro-batch by an op on a leaf parameter, and gathered ones are not
@@ -232,8 +232,7 @@ void ShardedState::refresh(const Places& places, const Tensors& shards) {
   Tensors sent;
   for (size_t i = 0; i < places.size(); ++i) {
     const Parameter& parameter = parameters_.at(places[i]);
-    const graph::ValuePtr content = content_of(shards[i]);
-    if (content && parameter.source.lock() == content) continue;
+    if (parameter.whole.defined() && parameter.source == last_write(shards[i])) continue;
     stale.push_back(places[i]);
     sent.push_back(shards[i]);
   }
@@ -241,7 +240,7 @@ void ShardedState::refresh(const Places& places, const Tensors& shards) {
   const Tensors wholes = bundle("the updated parameters", stale).gather(sent, {});
   for (size_t i = 0; i < stale.size(); ++i) {
     Parameter& parameter = parameters_[stale[i]];
-    parameter.source = content_of(sent[i]);
+    parameter.source = last_write(sent[i]);
     if (parameter.whole.defined() && parameter.whole.dtype() == wholes[i].dtype()) {
       parameter.whole.copy_(wholes[i]);  // So that the old buffer is donated.
     } else {

@@ -7,7 +7,6 @@
 #include <memory>
 #include <optional>
 
-#include "instep/graph/value.h"
 #include "instep/parallel/shards.h"
 
 namespace instep::parallel {
@@ -77,9 +76,9 @@ class ShardedState : public std::enable_shared_from_this<ShardedState> {
   struct Parameter {
     Cut cut;
     at::Tensor whole;
-    // The content of the shard from which `whole` was gathered. Writes through `.data` change this
-    // too, but not the version.
-    std::weak_ptr<graph::Value> source;
+    // When the shard from which `whole` was gathered had been written. Writes through `.data`
+    // change this too, but not the version.
+    uint64_t source = 0;
     // Set even if this replica did not use the parameter, since another may have.
     std::optional<Deferred> deferred;
   };

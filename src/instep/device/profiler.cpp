@@ -1,0 +1,29 @@
+// Shows the device's timeline in torch.profiler's traces.
+
+#include <torch/csrc/autograd/profiler_kineto.h>
+
+#include "instep/graph/timeline.h"
+
+namespace instep::device {
+namespace {
+
+bool is_profiling() {
+  using namespace torch::profiler::impl;
+  // One that watches all threads takes no events of a backend's.
+  return profilerType() == ActiveProfilerType::KINETO && !ProfilerStateBase::get(/*global=*/true);
+}
+
+void report(const graph::Timeline::Event& event) {
+  const auto microseconds = [](auto time) {
+    return std::chrono::duration_cast<std::chrono::microseconds>(time.time_since_epoch()).count();
+  };
+  torch::autograd::profiler::reportBackendEventToActiveKinetoProfiler(
+      microseconds(event.start), microseconds(event.start + event.length), /*debug_handle=*/-1,
+      at::RecordScope::USER_SCOPE, event.name, "xla");
+}
+
+[[maybe_unused]] const bool registered =
+    (graph::Timeline::profiler() = {.is_on = is_profiling, .report = report}, true);
+
+}  // namespace
+}  // namespace instep::device

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "instep/graph/program.h"
+#include "instep/graph/value.h"
+
+namespace instep::graph {
+
+class Compiled;
+
+// A program with the data for one run.
+struct Step {
+  std::shared_ptr<const Program> program;
+  // Null until it is launched.
+  std::shared_ptr<Compiled> compiled;
+  std::vector<std::shared_ptr<Outcome>> inputs;
+  std::array<std::vector<std::byte>, kNumberDTypes.size()> numbers;
+  std::vector<std::shared_ptr<Outcome>> outputs;
+};
+
+// Why a step ended.
+enum class Ending : uint8_t {
+  // The user, or an optimizer, said so.
+  kSync,
+  kRead,
+  // The device chose to: at a limit, between micro-batches, or for a peer's sake.
+  kOwnAccord,
+};
+
+}  // namespace instep::graph
