@@ -26,7 +26,9 @@ def is_possible() -> bool:
     for thread in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
             names.append((thread / "comm").read_text())
-    return not core.is_started() and not any(name.startswith("pt_autograd") for name in names)
+    has_run_backward = any(name.startswith("pt_autograd") for name in names)
+    # A fork would also take its parent's process group for its own.
+    return not (core.is_started() or has_run_backward or torch.distributed.is_initialized())
 
 
 def run(work: Callable[[], Any], count: int) -> list[Report | None]:

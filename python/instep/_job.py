@@ -122,6 +122,8 @@ def join_by_environment() -> None:
 def go_on_alone() -> None:
     """Leaves the job. This process is then the only replica of one of its own."""
     finish()
+    if dist.is_initialized():
+        dist.destroy_process_group()
     for name in JOB_VARIABLES:
         os.environ.pop(name, None)
     join(dist.HashStore(), 0, 1)

@@ -39,13 +39,17 @@ class Mesh:
             )
 
     def __getitem__(self, axis: str) -> Group:
+        own = next(group for group in self.groups_along(axis) if _job.ordinal() in group)
+        return Group(tuple(own), own.index(_job.ordinal()))
+
+    def groups_along(self, axis: str) -> list[list[int]]:
+        """Every replica's group, as ordinals."""
         if axis not in self.axes:
             raise KeyError(f"{self} has no axis {axis!r}.")
-        sizes = list(self.axes.values())
+        sizes, size = list(self.axes.values()), self.axes[axis]
         stride = math.prod(sizes[list(self.axes).index(axis) + 1 :])
-        rank = _job.ordinal() // stride % self.axes[axis]
-        first = _job.ordinal() - rank * stride
-        return Group(tuple(first + i * stride for i in range(self.axes[axis])), rank)
+        firsts = (each for each in range(math.prod(sizes)) if each // stride % size == 0)
+        return [list(range(first, first + size * stride, stride)) for first in firsts]
 
     def __repr__(self) -> str:
         return f"Mesh({', '.join(f'{name}={size}' for name, size in self.axes.items())})"

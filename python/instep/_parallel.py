@@ -28,6 +28,9 @@ Model = TypeVar("Model", bound=nn.Module)
 class Reducer(core.GradientReducer):
     """It lives as a hook on each of its parameters."""
 
+    # While set, an accumulation's last pass is yet to come, inside the optimizer's closure.
+    awaits_closure = False
+
     def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
         super().__init__(parameters, group.ordinals)
         self.group = group
@@ -37,6 +40,10 @@ class Reducer(core.GradientReducer):
                 was_trained = parameter.requires_grad
                 parameter.requires_grad_().register_post_accumulate_grad_hook(self)
                 parameter.requires_grad_(was_trained)
+
+    def reduce(self) -> None:
+        if not self.awaits_closure:
+            super().reduce()
 
 
 def reducers_of(parameters: Iterable[Tensor]) -> list[Reducer]:

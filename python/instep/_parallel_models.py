@@ -13,6 +13,10 @@ def remember(model: nn.Module) -> None:
     _covered[model] = list(model.parameters())
 
 
+def forget(model: nn.Module) -> None:
+    _covered.pop(model, None)
+
+
 def check_covered(optimizer: Optimizer) -> None:
     if _checked_groups.get(optimizer) == len(optimizer.param_groups):
         return

@@ -29,6 +29,8 @@ class _Slot:
 class State(core.ShardedState):
     """The shards of one model. Each of them refers to it."""
 
+    awaits_closure = False  # As for a Reducer.
+
     def __init__(self, parameters: list[nn.Parameter], group: Group, keeps_whole: bool) -> None:
         dims = [_dim_to_cut(parameter.shape, group.size) for parameter in parameters]
         cuts = [(dim, each.shape[dim]) for each, dim in zip(parameters, dims, strict=True)]
@@ -43,6 +45,8 @@ class State(core.ShardedState):
 
     def reduce(self) -> None:
         """Reduces what passes under `no_sync` have left on each replica."""
+        if self.awaits_closure:
+            return
         pairs = zip(self.shards, self.take_deferred(self.shards), strict=True)
         grads: dict[Tensor, Tensor] = {shard: grad for shard, grad in pairs if grad is not None}
         if grads:  # Through autograd, for the sake of the parameters' hooks.

@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from instep import _job
 
-from . import _XLAC, _missing, _narrowing, runtime
+from . import _XLAC, _missing, _narrowing, experimental, runtime
 from ._steps import sync
 from .core import xla_model
-from .distributed import xla_multiprocessing
+from .distributed import xla_backend, xla_multiprocessing  # noqa: F401
 
 __version__ = "2.9.0"
 
@@ -22,6 +22,7 @@ __all__ = [
     "device",
     "device_count",
     "devices",
+    "experimental",
     "launch",
     "manual_seed",
     "real_devices",

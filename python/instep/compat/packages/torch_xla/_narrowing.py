@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .utils.utils import check_env_flag
 
+_WIDE = "xla", torch.float32
 _VARIABLES = {
     "XLA_USE_BF16": torch.bfloat16,
     "XLA_DOWNCAST_BF16": torch.bfloat16,
@@ -18,12 +19,12 @@ _VARIABLES = {
 
 def follow_environment() -> None:
     """Scripts and Lightning set the variables as they run, so the usual calls look again."""
-    modes = _get_current_dispatch_mode_stack()
+    modes: list[Any] = _get_current_dispatch_mode_stack()
     if _narrow_dtype() is None:
-        if modes and isinstance(modes[-1], _Rounding):
-            modes[-1].__exit__(None, None, None)
+        if modes and type(modes[-1]) is _Rounding:
+            modes.pop().__exit__(None, None, None)
     elif not modes:
-        _Rounding().__enter__()
+        _Rounding().__enter__()  # type: ignore[no-untyped-call]
 
 
 def _narrow_dtype() -> torch.dtype | None:
@@ -54,4 +55,4 @@ class _Rounding(TorchDispatchMode):
 
 
 def _is_wide(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_xla and value.dtype == torch.float32
+    return isinstance(value, torch.Tensor) and (value.device.type, value.dtype) == _WIDE

@@ -43,7 +43,7 @@ class AllReduce(torch.autograd.Function):
 
 
 def all_reduce(reduce_type: str, value: Tensor, scale: float = 1.0, groups: Groups = None) -> Any:
-    return AllReduce.apply(value, reduce_type, scale, groups)
+    return AllReduce.apply(value, reduce_type, scale, groups)  # type: ignore[no-untyped-call]
 
 
 def all_gather(value: Tensor, dim: int = 0) -> Tensor:

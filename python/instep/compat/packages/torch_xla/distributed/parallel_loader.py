@@ -85,3 +85,9 @@ class MpDeviceLoader:
 
     def __len__(self) -> int:
         return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        """Accelerate asks for the `dataset` when it saves."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)

@@ -1,6 +1,5 @@
-"""Importing this adds init_method="xla://". The backend "xla" itself comes with Instep."""
+"""Adds init_method="xla://". The backend "xla" itself comes with Instep."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -8,7 +7,7 @@ import torch.distributed as dist
 from instep import _job
 
 
-def _meet(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
+def _meet(url: str, **options: Any) -> Any:
     if _job.world_size() == 1:
         return iter([(dist.HashStore(), 0, 1)])
     return dist.rendezvous("env://", **options)

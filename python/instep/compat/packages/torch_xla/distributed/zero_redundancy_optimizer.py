@@ -1,6 +1,5 @@
 """ZeRO-1 as an optimizer, for a model that stays whole."""
 
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -99,7 +98,7 @@ class ZeroRedundancyOptimizer(Optimizer):
         super().load_state_dict(state_dict)
         self.init_zero()  # The model's weights may have been loaded since.
         base = {"state": state_dict["base_state"], "param_groups": state_dict["param_groups"]}
-        self.base_optimizer.load_state_dict(copy.deepcopy(base))
+        self.base_optimizer.load_state_dict(base)
         if weights := state_dict.get("sharded_master_weights"):
             for place, (_, shard) in enumerate(self._pairs()):
                 shard.data.copy_(weights[place])

@@ -1,4 +1,5 @@
 import functools
+from typing import Any
 
 from torch import nn
 
@@ -7,8 +8,13 @@ from ...utils.checkpoint import checkpoint
 
 def checkpoint_module(module: nn.Module) -> nn.Module:
     """Makes the module compute its forward pass again in the backward pass. Returns it."""
-    module.forward = functools.partial(checkpoint, module.forward)
+    # Around the whole call, since it is the call that gathers sharded weights.
+    module._compiled_call_impl = functools.partial(_call_checkpointed, module)
     return module
+
+
+def _call_checkpointed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(functools.partial(module._call_impl, **kwargs), *args)
 
 
 def apply_xla_patch_to_nn_linear(module: nn.Module, patched_function: object = None) -> nn.Module:

@@ -1,6 +1,8 @@
 """FSDP as a wrapper, over Instep's sharded state."""
 
+import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -78,15 +80,19 @@ class XlaFullyShardedDataParallel(_Wrapper):
         if isinstance(module, XlaFullyShardedDataParallel):
             raise ValueError("This module is already an XlaFullyShardedDataParallel. Wrap it once.")
         if auto_wrap_policy is not None:
-            wrap = auto_wrapper_callable or XlaFullyShardedDataParallel
-            passed = {"compute_dtype": compute_dtype, "buffer_dtype": buffer_dtype}
-            passed_on = {"sharding_groups": sharding_groups, "param_init_fn": param_init_fn}
+            wrap = functools.partial(
+                auto_wrapper_callable or XlaFullyShardedDataParallel,
+                compute_dtype=compute_dtype,
+                buffer_dtype=buffer_dtype,
+                sharding_groups=sharding_groups,
+                param_init_fn=param_init_fn,
+            )
             shared = _shared_parameters(module)
 
             def wrap_unless_tied(child: nn.Module) -> nn.Module:
                 # A tied weight must belong to a wrapper that is around all of its uses.
                 is_tied = not shared.isdisjoint(child.parameters())
-                return child if is_tied else wrap(child, **passed, **passed_on)
+                return child if is_tied else wrap(child)
 
             wrap_children(module, auto_wrap_policy, wrap_unless_tied)
         _materialize(module, param_init_fn)
@@ -140,11 +146,8 @@ class XlaFullyShardedDataParallel(_Wrapper):
 
 
 def _shared_parameters(module: nn.Module) -> set[nn.Parameter]:
-    seen: set[nn.Parameter] = set()
-    shared = set()
-    for _, parameter in module.named_parameters(remove_duplicate=False):
-        (shared if parameter in seen else seen).add(parameter)
-    return shared
+    uses = collections.Counter(x for _, x in module.named_parameters(remove_duplicate=False))
+    return {parameter for parameter, count in uses.items() if count > 1}
 
 
 def _materialize(module: Any, initialize: Callable[[nn.Module], None] | None) -> None:

@@ -1,0 +1,165 @@
+"""What the Trainer's and Fabric's strategies share: ranks, collectives and spreading a model."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins import MixedPrecision as FabricMixedPrecision
+from lightning.fabric.utilities.rank_zero import rank_zero_only
+from lightning.pytorch.plugins import MixedPrecision
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+import instep
+from instep import _job
+from instep._collectives import GroupLike, gather_objects
+from instep._mesh import Group, Mesh
+from instep._structure import move
+from instep.lightning._launcher import Launcher
+
+T = TypeVar("T")
+
+
+class Replicas:
+    parallel_devices: list[torch.device] | None
+    num_nodes = 1
+
+    def __init__(
+        self,
+        tensor_parallel: int,
+        shard: str | None,
+        plan: Mapping[str, str] | None,
+        sequence_parallel: bool,
+    ) -> None:
+        self.tensor_parallel = tensor_parallel
+        self.shard = shard
+        self.plan = plan
+        self.sequence_parallel = sequence_parallel
+
+    @property
+    def _replica_count(self) -> int:
+        """How many replicas train together, once they have started."""
+        local = len(self.parallel_devices or [None])
+        if _job.world_size() == 1:
+            return local
+        # One device of a host's several is a choice to work alone. A host's only one is not.
+        return _job.world_size() if local == _job.local_size() else 1
+
+    @property
+    def is_distributed(self) -> bool:
+        return self._replica_count > 1
+
+    @property
+    def world_size(self) -> int:
+        return _job.world_size() if self.is_distributed else 1
+
+    @property
+    def global_rank(self) -> int:
+        return _job.ordinal() if self.is_distributed else 0
+
+    @property
+    def local_rank(self) -> int:
+        return _job.local_ordinal() if self.is_distributed else 0
+
+    @property
+    def node_rank(self) -> int:
+        return _job.host_index() if self.is_distributed else 0
+
+    @property
+    def root_device(self) -> torch.device:
+        return instep.device()
+
+    @property
+    def _mesh(self) -> Mesh:
+        return Mesh(data=self.world_size // self.tensor_parallel, tensor=self.tensor_parallel)
+
+    @property
+    def _data(self) -> Group:
+        """The replicas whose batches differ from this one's."""
+        return self._mesh["data"] if self.world_size > 1 else Group((_job.ordinal(),), 0)
+
+    @property
+    def distributed_sampler_kwargs(self) -> Any:
+        if not self.is_distributed:
+            return None
+        return {"num_replicas": self._data.size, "rank": self._data.rank}
+
+    def _configure_launcher(self) -> None:
+        if self._replica_count % self.tensor_parallel:
+            raise ValueError(
+                f"tensor_parallel={self.tensor_parallel} needs a multiple of that many replicas, "
+                f"but there are {self._replica_count}. Pass devices= or --replicas."
+            )
+        must_launch = self.is_distributed and _job.world_size() == 1
+        self._launcher: Any = Launcher(self._replica_count) if must_launch else None
+
+    def setup_environment(self) -> None:
+        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
+        # torchmetrics finds its peers through torch.distributed.
+        if self.world_size > 1 and not dist.is_initialized():
+            dist.init_process_group("xla")
+
+    def _spread(self, model: nn.Module) -> None:
+        if self.world_size == 1:
+            model.to(self.root_device)
+            return
+        instep.parallelize(model, self._mesh, self.plan, self.shard, self.sequence_parallel)
+        metrics = [m for m in model.modules() if isinstance(m, Metric) and not m.process_group]
+        if metrics and self.tensor_parallel > 1:  # Tensor peers would count each sample again.
+            own, _ = dist.new_subgroups_by_enumeration(self._mesh.groups_along("data"))
+            for metric in metrics:
+                metric.process_group = own
+
+    def _group(self, given: Any) -> GroupLike:
+        return self._data if given is None or given is dist.group.WORLD else given
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """Stacks the replicas' tensors along a new first dimension."""
+        own = (tensor if sync_grads else tensor.detach()).unsqueeze(0)
+        return instep.all_gather(own, 0, self._group(group)) if self.world_size > 1 else own
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if self.world_size == 1 or not isinstance(tensor, Tensor):
+            return tensor
+        op = _op_name(reduce_op)
+        if op == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
+            tensor = tensor.float()  # Lightning divides by the mean of the sample counts.
+        return instep.all_reduce(tensor.detach(), op, self._group(group))
+
+    all_reduce = reduce
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self.world_size == 1:
+            return bool(decision)
+        own = torch.tensor(bool(decision), device="cpu")
+        return bool(instep.all_reduce(own, "and" if all else "or"))
+
+    def barrier(self, name: str | None = None) -> None:  # noqa: ARG002
+        if self.world_size > 1:
+            instep.barrier()
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        if self.world_size == 1:
+            return obj
+        return cast(T, gather_objects(obj if self.global_rank == src else None)[src])
+
+    def _write(self, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
+        if self.global_rank == 0:
+            plain = move(checkpoint, torch.device("cpu"))
+            self.checkpoint_io.save_checkpoint(plain, path, storage_options)  # type: ignore[attr-defined]
+
+
+def aim_at_device(precision: T) -> T:
+    """Lightning builds mixed precision for CUDA whenever the accelerator is not one of its own."""
+    if isinstance(precision, MixedPrecision | FabricMixedPrecision) and precision.device != "xla":
+        precision.device = "xla"
+        if precision.scaler is not None and precision.scaler._device != "xla":
+            precision.scaler = torch.amp.GradScaler("xla")
+    return precision
+
+
+def _op_name(op: Any) -> str:
+    if not isinstance(op, str):
+        op = "sum" if op is None else getattr(op, "op", op).name
+    return {"avg": "mean"}.get(op.lower(), op.lower())

@@ -1,0 +1,78 @@
+"""Lightning's checkpoints hold whole tensors. This gathers shards for them, and cuts them again."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from instep._checkpoint.encoding import Held
+from instep._checkpoint.gathering import gather
+from instep._layout import layout_of
+from instep._pieces import fill
+
+
+def optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
+    """Its `state_dict`, as the plain model's optimizer would give it. Every replica calls it."""
+    saved = optimizer.state_dict()
+    saved["state"] = {
+        key: _gathered(state, parameter)
+        for key, state, parameter in _with_parameters(saved, optimizer)
+    }
+    return saved
+
+
+def gather_state_in_place(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter in optimizer.state:
+                optimizer.state[parameter] = _gathered(optimizer.state[parameter], parameter)
+
+
+def accept_whole_state(optimizer: Optimizer) -> Optimizer:
+    optimizer.register_load_state_dict_pre_hook(_cut_optimizer_state)
+    return optimizer
+
+
+def cut_weights(model: nn.Module, weights: Mapping[str, Any]) -> Any:
+    own: Any = copy.copy(weights)  # It keeps the modules' version numbers.
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name in own:
+            own[name] = _own_part(own[name], tensor)
+    return own
+
+
+def _with_parameters(saved: dict[str, Any], optimizer: Optimizer) -> list[tuple[Any, Any, Tensor]]:
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    # The optimizer itself reports groups that differ.
+    pairs = zip(keys, parameters, strict=False)
+    return [(key, saved["state"][key], each) for key, each in pairs if key in saved["state"]]
+
+
+def _gathered(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+    def is_shard(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.shape == parameter.shape
+
+    if layout_of(parameter) is None:
+        return state
+    return {key: gather(Held.like(parameter, x)) if is_shard(x) else x for key, x in state.items()}
+
+
+def _cut_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    cut = {
+        key: {name: _own_part(value, parameter) for name, value in state.items()}
+        for key, state, parameter in _with_parameters(saved, optimizer)
+    }
+    return saved | {"state": saved["state"] | cut}
+
+
+def _own_part(value: Any, like: Any) -> Any:
+    layout = layout_of(like)
+    if layout is None or not isinstance(value, Tensor) or value.shape != layout.whole_shape:
+        return value
+    part = torch.zeros(like.shape, dtype=value.dtype, device="cpu")
+    fill(part, layout, value.cpu(), [0] * value.dim())
+    return part

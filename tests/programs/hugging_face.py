@@ -1,0 +1,80 @@
+"""Transformers' Trainer and Accelerate, with no word of Instep. For `instep run --replicas 2`."""
+
+import accelerate
+import torch
+import transformers
+from common import BATCH, Net, adam, folder, loss_of, record, samples, weights_of
+from torch.utils.data import DataLoader
+
+
+def language_model():
+    torch.manual_seed(0)
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 8, "vocab_size": 16}
+    dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    config = transformers.GPT2Config(**sizes, **dropout, bos_token_id=0, eos_token_id=0)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def texts():
+    tokens = torch.randint(16, (32, 8), generator=torch.Generator().manual_seed(0))
+    return [{"input_ids": row, "labels": row} for row in tokens]
+
+
+def trainer_for(output, batch_size, **options):
+    arguments = transformers.TrainingArguments(
+        output,
+        per_device_train_batch_size=batch_size,
+        per_device_eval_batch_size=batch_size,
+        learning_rate=1e-2,
+        num_train_epochs=1,
+        save_steps=2,
+        **options,
+    )
+    return transformers.Trainer(
+        language_model(), arguments, train_dataset=texts(), eval_dataset=texts()
+    )
+
+
+def trainer():
+    first = trainer_for(folder() / "first", BATCH // 2)
+    first.train()
+    loss = first.evaluate()["eval_loss"]
+    first.save_model(folder() / "model")
+    second = trainer_for(folder() / "second", BATCH // 2)
+    second.train(resume_from_checkpoint=str(folder() / "first" / "checkpoint-2"))
+    return {
+        "device": first.model.device.type,
+        "fused": first.optimizer.defaults["fused"],
+        "weights": weights_of(first.model),
+        "loss": loss,
+        "resumed": weights_of(second.model),
+    }
+
+
+def accelerator():
+    def prepared(seed):
+        run, model = accelerate.Accelerator(), Net(seed)
+        loader = DataLoader(samples(), BATCH // 2)
+        return run, *run.prepare(model, adam(model.parameters()), loader)
+
+    def epoch(run, model, optimizer, loader):
+        for batch in loader:
+            run.backward(loss_of(model, batch))
+            run.clip_grad_norm_(model.parameters(), 0.2)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    first = prepared(seed=0)
+    epoch(*first)
+    first[0].save_state(folder() / "state")
+    first[0].wait_for_everyone()
+    run, model, _, loader = second = prepared(seed=1)
+    run.load_state(folder() / "state")
+    epoch(*second)
+    with torch.no_grad():
+        outputs = [run.gather_for_metrics(model(x)) for x, _ in loader]
+    return weights_of(model), torch.cat(outputs).cpu()
+
+
+if __name__ == "__main__":
+    record([trainer, accelerator], accelerate.PartialState().process_index)

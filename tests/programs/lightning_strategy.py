@@ -1,0 +1,234 @@
+"""InstepStrategy, started with plain python. It launches its own replicas, and is run in some."""
+
+import lightning
+import torch
+import torchmetrics
+from common import (
+    PLAN,
+    Net,
+    adam,
+    batches,
+    error_of,
+    folder,
+    loss_of,
+    record,
+    samples,
+    sgd,
+    weights_of,
+)
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.loggers import CSVLogger
+from lightning_models import Classifier, Contrastive, fabric_loop, trainer
+from torch.utils.data import DataLoader
+
+import instep
+from instep import _spawn
+from instep.lightning import InstepStrategy
+
+
+def fitted(model, strategy=None, **options):
+    trainer("run", strategy=strategy or InstepStrategy(), **options).fit(model)
+    return weights_of(model.net)
+
+
+class Scored(Classifier):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.seen = torchmetrics.SumMetric(nan_strategy="disable")
+
+    def validation_step(self, batch, index):
+        super().validation_step(batch, index)
+        self.seen.update(len(batch[0]))
+        self.log("seen", self.seen)
+
+
+def launched():
+    """Data 2 x tensor 2, with sharded parameters."""
+    model, keep = Scored(adam), ModelCheckpoint(monitor="score")
+    fitter = trainer(
+        "launched",
+        strategy=InstepStrategy(tensor_parallel=2, shard="parameters", plan=PLAN),
+        devices=4,
+        limit_val_batches=1.0,
+        gradient_clip_val=0.2,
+        enable_checkpointing=True,
+        callbacks=[keep],
+    )
+    fitter.fit(model)
+    resumed = Classifier(adam)
+    options = {"devices": 2, "max_epochs": 2, "gradient_clip_val": 0.2}
+    resumer = trainer("resumed", strategy=InstepStrategy(shard="optimizer"), **options)
+    resumer.fit(resumed, ckpt_path=keep.best_model_path)
+    return {
+        "weights": weights_of(model.net),
+        "best": keep.best_model_path,
+        "metrics": {name: float(value) for name, value in fitter.callback_metrics.items()},
+        "resumed": weights_of(resumed.net),
+        "steps": resumer.global_step,
+        "again": error_of(lambda: resumer.fit(resumed)),
+        "predictions": torch.cat(resumer.predict(resumed)),
+    }
+
+
+def launched_fabric():
+    def run(fabric):
+        model, optimizer = fabric_loop(fabric)
+        fabric.save(folder() / "fabric.ckpt", {"model": model, "optimizer": optimizer})
+        model = Net(seed=1)
+        model, optimizer = fabric.setup(model, sgd(model.parameters()))
+        fabric.load(folder() / "fabric.ckpt", {"model": model, "optimizer": optimizer})
+        for index, batch in enumerate(batches()):
+            own = fabric.to_device([part.chunk(2)[fabric.global_rank] for part in batch])
+            with fabric.no_backward_sync(model, enabled=index < 3):
+                fabric.backward(loss_of(model, own) / 4)
+        fabric.clip_gradients(model, optimizer, max_norm=1e3)
+        optimizer.step()
+        return instep.full_state_dict(model.module)
+
+    return lightning.Fabric(strategy=InstepStrategy(shard="optimizer"), devices=2).launch(run)
+
+
+def refusals():
+    return [
+        error_of(lambda: trainer("no", strategy=InstepStrategy(tensor_parallel=2), devices=3)),
+        error_of(lambda: trainer("no", strategy=InstepStrategy(), devices=[0, 1])),
+        error_of(lambda: InstepStrategy(shard="all")),
+    ]
+
+
+def failure():
+    class Failing(Classifier):
+        def training_step(self, batch, index):
+            if self.global_rank == 1:
+                raise KeyError("a bad batch")
+            return super().training_step(batch, index)
+
+    return error_of(lambda: fitted(Failing(), devices=2))
+
+
+def reduced_before_hooks():
+    class Watched(Classifier):
+        def on_before_optimizer_step(self, optimizer):
+            self.gradient = self.net.up.bias.grad.clone()
+
+    model = Watched()
+    fitted(model, max_steps=1, gradient_clip_val=0.01)
+    return model.gradient.cpu()
+
+
+def accumulated():
+    counts = [instep.metrics()["collectives"]]
+    for micro_batches in 1, 2:
+        weights = fitted(Classifier(), accumulate_grad_batches=micro_batches, gradient_clip_val=0.2)
+        counts.append(instep.metrics()["collectives"])
+    return weights, counts[1] - counts[0], counts[2] - counts[1]
+
+
+def gathered():
+    return fitted(Contrastive())
+
+
+def manual():
+    class Manual(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            optimizer = self.optimizers()
+            optimizer.zero_grad()
+            self.manual_backward(loss_of(self.net, batch))
+            self.clip_gradients(optimizer, 0.2, "norm")
+            optimizer.step()
+
+    return fitted(Manual())
+
+
+def skipped():
+    class Skipping(Classifier):
+        def training_step(self, batch, index):
+            if index == 1 or (index, self.global_rank) == (2, 1):
+                return None
+            return super().training_step(batch, index)
+
+    return fitted(Skipping())
+
+
+def skipped_when_sharded():
+    class Skipping(Classifier):
+        def training_step(self, batch, index):
+            return None if index == 1 else super().training_step(batch, index)
+
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.2}
+    return fitted(Skipping(), InstepStrategy(shard="optimizer"), **options)
+
+
+def bf16_mixed():
+    class Watched(Classifier):
+        def training_step(self, batch, index):
+            self.computed_in = self.net(batch[0]).dtype
+            return super().training_step(batch, index)
+
+    model = Watched()
+    return fitted(model, precision="bf16-mixed"), model.computed_in
+
+
+def lent_twice():
+    """One model goes through a tensor-parallel fit, and then through other layouts."""
+    model = Classifier(loaders=1)
+    fitter = trainer("twice", strategy=InstepStrategy(tensor_parallel=2, plan=PLAN))
+    fitter.fit(model)
+    fitter.save_checkpoint(folder() / "after.ckpt")
+    with torch.no_grad():
+        on_cpu = model.net(samples()[:][0])
+    tested = trainer("twice", strategy=InstepStrategy()).test(model, verbose=False)
+    return weights_of(model.net), on_cpu, tested, error_of(lambda: fitter.fit(model))
+
+
+def alone():
+    before, k = instep.metrics()["collectives"], instep.ordinal()
+    weights = fitted(Classifier(loaders=1), devices=[k], max_steps=2 + k)
+    return weights, instep.metrics()["collectives"] - before
+
+
+def compilations():
+    class Logging(Classifier):
+        def __init__(self):
+            super().__init__(adam)
+            self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+            self.counts = []
+
+        def training_step(self, batch, index):
+            self.accuracy(self.net(batch[0]), batch[1])
+            self.log("accuracy", self.accuracy, prog_bar=True)
+            loss = super().training_step(batch, index)
+            self.log("mean", loss, on_step=True, on_epoch=True, sync_dist=True)
+            return loss
+
+        def on_train_batch_end(self, *_):
+            self.log("norm", self.net.up.weight.norm())
+
+        def on_train_batch_start(self, *_):
+            self.counts.append(instep.metrics()["compilations"])
+
+        def train_dataloader(self):
+            return DataLoader(samples(51 * 2 * self.batch_size), self.batch_size)
+
+    counts = {}
+    for rate in 1, 7, 20:
+        model = Logging()
+        model.batch_size = rate + 1  # So that no run finds another's programs.
+        shown = {"enable_progress_bar": True, "callbacks": [TQDMProgressBar(refresh_rate=rate)]}
+        fitted(model, **shown, logger=CSVLogger(folder()), log_every_n_steps=rate)
+        counts[rate] = model.counts
+    return counts
+
+
+def in_replica():
+    cases = reduced_before_hooks, accumulated, gathered, manual, skipped, skipped_when_sharded
+    record([*cases, bf16_mixed, lent_twice, alone, compilations], instep.ordinal())
+
+
+if __name__ == "__main__":
+    record([launched, launched_fabric, refusals, failure], "parent")
+    _spawn.spawn(in_replica, 2, "fork")  # As instep.launch, without importing Lightning twice more.

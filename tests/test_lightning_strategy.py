@@ -1,0 +1,179 @@
+"""InstepStrategy, through tests/programs/lightning_strategy.py."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+from common import (
+    Net,
+    adam,
+    assert_close,
+    batches,
+    contrastive_loss,
+    eager,
+    loss_of,
+    samples,
+    sgd,
+)
+
+from program_support import run_program
+
+pytestmark = [pytest.mark.xdist_group("lightning strategy"), pytest.mark.timeout(480)]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return run_program("lightning_strategy.py", tmp_path_factory.mktemp("strategy"))
+
+
+@pytest.fixture(scope="module")
+def launched(results):
+    return results["launched"][0]
+
+
+def epoch():
+    return batches(shuffled=True)
+
+
+def model_with(weights):
+    model = Net()
+    model.load_state_dict({name.removeprefix("net."): x for name, x in weights.items()})
+    return model
+
+
+def test_tensor_parallel_and_sharded_weights_reach_the_caller(launched):
+    assert_close(launched["weights"], eager(epoch(), adam, clip=0.2))
+
+
+def test_metrics_count_each_sample_once_under_tensor_parallelism(launched):
+    score = loss_of(model_with(launched["weights"]), samples()[:]).item()
+    assert launched["metrics"]["score"] == pytest.approx(score, abs=1e-4)
+    assert launched["metrics"]["seen"] == 32
+
+
+def test_the_best_checkpoint_is_one_file_of_whole_cpu_tensors(launched):
+    best = Path(launched["best"])
+    assert list(best.parent.iterdir()) == [best]
+    assert b"xla" not in best.read_bytes()
+    saved = torch.load(best)
+    model = model_with(saved["state_dict"])
+    assert_close(model.state_dict(), launched["weights"], tolerance=0)
+    moments = [state["exp_avg"].shape for state in saved["optimizer_states"][0]["state"].values()]
+    assert moments == [parameter.shape for parameter in model.parameters()]
+
+
+def test_it_resumes_in_another_layout(launched):
+    assert_close(launched["resumed"], eager(batches(2, shuffled=True), adam, clip=0.2))
+    assert launched["steps"] == 8
+
+
+def test_a_second_fit_raises_rather_than_reset_the_optimizer(launched, results):
+    for error in launched["again"], results["lent_twice"][0][3]:
+        assert "Pass ckpt_path= to resume" in error
+
+
+def test_a_launch_returns_every_replicas_predictions(launched):
+    x = samples()[:][0]
+    expected = model_with(launched["resumed"])(torch.cat([x[0::2], x[1::2]]))
+    assert_close(launched["predictions"], expected.detach())
+
+
+def test_fabric_trains_saves_loads_and_accumulates(results):
+    model = Net()
+    optimizer = sgd(model.parameters())
+    eager(batches(), lambda _: optimizer, model=model)
+    assert_close(torch.load(results.folder / "fabric.ckpt")["model"], model.state_dict())
+    expected = eager(batches(), lambda _: optimizer, accumulate=4, model=model)
+    assert_close(results["launched_fabric"][0], expected)
+
+
+def test_hooks_see_the_whole_batchs_gradient_before_clipping(results):
+    model = Net()
+    loss_of(model, next(epoch())).backward()
+    assert_close(results["reduced_before_hooks"], [model.up.bias.grad] * 2, tolerance=1e-6)
+
+
+def test_accumulation_reduces_once_a_step(results):
+    weights, in_four_steps, in_two_steps = results["accumulated"][1]
+    assert_close(weights, eager(epoch(), accumulate=2, clip=0.2))
+    assert in_four_steps - in_two_steps == 2
+
+
+def test_sync_grads_gives_one_devices_gradients(results):
+    def loss(model, batch):
+        own = model(batch[0])
+        return contrastive_loss(own, own, 0)
+
+    assert_close(results["gathered"], [eager(epoch(), loss=loss)] * 2)
+
+
+def test_manual_optimization(results):
+    assert_close(results["manual"], [eager(epoch(), clip=0.2)] * 2)
+
+
+def test_a_step_that_all_or_some_replicas_skip(results):
+    steps = itertools.count()
+
+    def loss(model, batch):
+        index = next(steps)
+        if index == 2:
+            return loss_of(model, [part[0::2] for part in batch]) / 2
+        return None if index == 1 else loss_of(model, batch)
+
+    assert_close(results["skipped"], [eager(epoch(), loss=loss)] * 2)
+
+
+def test_skipping_the_last_micro_batch_under_sharding(results):
+    steps = itertools.count()
+
+    def loss(model, batch):
+        return None if next(steps) == 1 else loss_of(model, batch)
+
+    expected = eager(epoch(), loss=loss, accumulate=2, clip=0.2)
+    assert_close(results["skipped_when_sharded"], [expected] * 2)
+
+
+def test_bf16_mixed(results):
+    weights, dtype = results["bf16_mixed"][0]
+    assert dtype == torch.bfloat16
+    # Each replica rounds its own half of a gradient to 8 bits.
+    assert_close(weights, eager(epoch(), loss=torch.autocast("cpu")(loss_of)), tolerance=2e-3)
+
+
+def test_the_model_is_plain_again_after_fit(results):
+    expected = eager(epoch())
+    for weights, on_cpu, _, _ in results["lent_twice"]:
+        assert_close(weights, expected)
+        assert_close(on_cpu, model_with(expected)(samples()[:][0]).detach())
+    saved = torch.load(results.folder / "after.ckpt")
+    assert saved["optimizer_states"][0]["state"][0]["momentum_buffer"].shape == (6, 4)
+
+
+def test_a_constant_logged_over_uneven_samples_stays_constant(results):
+    assert [tested for _, _, tested, _ in results["lent_twice"]] == [[{"one": 1.0}]] * 2
+
+
+def test_one_device_trains_with_no_traffic(results):
+    for k, (weights, collectives) in enumerate(results["alone"]):
+        assert_close(weights, eager(list(batches())[: 2 + k]))
+        assert collectives == 0
+
+
+@pytest.mark.parametrize("rate", [1, 7, 20])
+def test_the_bar_loggers_and_metrics_compile_nothing_after_the_third_step(results, rate):
+    for counts in results["compilations"]:
+        after_each_step = counts[rate]
+        assert after_each_step[0] < after_each_step[3] == after_each_step[50]
+
+
+def test_a_replicas_failure_reaches_the_caller(results):
+    (error,) = results["failure"]
+    assert error.startswith("ReplicaError: Replica 1 raised")
+    assert "a bad batch" in error
+
+
+def test_refusals(results):
+    causes = "needs a multiple of that many replicas", "or [k] for one device", "shard must be"
+    for error, cause in zip(results["refusals"][0], causes, strict=True):
+        assert cause in error
