@@ -64,7 +64,7 @@ __all__ = [
 
 _framework.install()
 _fused_optimizers.install()
-# _decompositions.install()
+_decompositions.install()
 _step.install()
 _shard_gradients.install()
 _backend.install()

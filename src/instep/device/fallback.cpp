@@ -4,6 +4,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/CPUAllocator.h>
 #include <torch/library.h>
 
 #include "instep/device/copy.h"
@@ -35,6 +36,11 @@ bool may_write(const c10::Argument& argument) {
   return lower::is_written(argument) || argument.name().starts_with("running_");
 }
 
+void allow_resizing(c10::StorageImpl& storage) {
+  storage.set_allocator(c10::GetCPUAllocator());
+  storage.set_resizable(true);
+}
+
 // One op's trip to the CPU.
 class Visit {
  public:
@@ -59,6 +65,7 @@ class Visit {
           std::ranges::find_if(copies_, [&](const Copy& c) { return c.original.is_same(tensor); });
       if (known == copies_.end()) known = copies_.insert(known, {tensor, to_cpu(tensor)});
       known->is_written |= may_write(argument);
+      if (known->is_written) allow_resizing(*known->on_cpu.storage().unsafeGetStorageImpl());
       return known->on_cpu;
     });
   }

@@ -7,6 +7,7 @@
 #include "instep/device/copy.h"
 #include "instep/device/fallback.h"
 #include "instep/device/indices.h"
+#include "instep/device/ivalues.h"
 #include "instep/device/registration.h"
 
 namespace instep::device {
@@ -21,6 +22,17 @@ std::span<IValue> arguments_of(const OperatorHandle& handle, Stack& stack) {
 }
 
 bool is_on_device(const IValue& x) { return x.isTensor() && x.toTensor().is_xla(); }
+
+bool overlap(std::span<const IValue> inputs, std::span<const IValue> outs) {
+  bool found = false;
+  for_each_tensor(inputs, [&](const at::Tensor& input) {
+    for_each_tensor(outs, [&](const at::Tensor& out) {
+      const at::MemOverlapStatus status = at::get_overlap_status(out, input);
+      found |= status == at::MemOverlapStatus::Full || status == at::MemOverlapStatus::Partial;
+    });
+  });
+  return found;
+}
 
 class LoweredKernel final : public c10::OperatorKernel {
  public:
@@ -65,7 +77,7 @@ class CopyingKernel final : public c10::OperatorKernel {
   CopyingKernel(OperatorHandle functional, bool is_in_place)
       : functional_(std::move(functional)),
         is_in_place_(is_in_place),
-        may_cast_(functional_.hasTag(at::Tag::pointwise)) {}
+        is_pointwise_(functional_.hasTag(at::Tag::pointwise)) {}
 
   void operator()(const OperatorHandle& handle, c10::DispatchKeySet /*keys*/, Stack* stack) {
     const size_t count = functional_.schema().returns().size();
@@ -73,6 +85,9 @@ class CopyingKernel final : public c10::OperatorKernel {
     const auto outs = is_in_place_ ? arguments.first(count) : arguments.last(count);
     const auto inputs = arguments.first(functional_.schema().arguments().size());
     if (!std::ranges::all_of(outs, is_on_device)) return fall_back(handle, stack);
+
+    // Whether such an op may write over its input is for eager PyTorch to say.
+    if (!is_in_place_ && !is_pointwise_ && overlap(inputs, outs)) return fall_back(handle, stack);
 
     Stack results(inputs.begin(), inputs.end());
     functional_.callBoxedForDispatchKey(c10::DispatchKey::XLA, results);
@@ -97,12 +112,12 @@ class CopyingKernel final : public c10::OperatorKernel {
   bool fits(const at::Tensor& result, const at::Tensor& out) const {
     if (!result.defined() || (is_in_place_ && result.sizes() != out.sizes())) return false;
     return result.scalar_type() == out.scalar_type() ||
-           (may_cast_ && c10::canCast(result.scalar_type(), out.scalar_type()));
+           (is_pointwise_ && c10::canCast(result.scalar_type(), out.scalar_type()));
   }
 
   OperatorHandle functional_;
   bool is_in_place_;
-  bool may_cast_;
+  bool is_pointwise_;
 };
 
 }  // namespace

@@ -13,6 +13,9 @@ namespace {
 // Tags keep arguments of different kinds from giving the same words.
 enum Tag : uint8_t { kNone, kTensor, kHostTensor, kNumber, kBool, kInt, kDouble, kString, kList };
 
+// Some of eager's ops refuse more.
+constexpr int64_t kMostDims = 64;
+
 bool stays_constant(Role role, const c10::Argument& argument, const c10::IValue& value) {
   if (role == Role::kConstant) return true;
   if (role == Role::kExponent) {
@@ -79,7 +82,7 @@ void Arguments::add_tensor(const at::Tensor& tensor) {
                                        tensor.unsafeGetTensorImpl()->is_wrapped_number() ? 1 : 0});
     return add_number(tensor.item());
   }
-  is_lowerable &= !tensor.is_conj() && !tensor.is_neg();
+  is_lowerable &= !tensor.is_conj() && !tensor.is_neg() && tensor.dim() <= kMostDims;
   items.push_back({.kind = Item::Kind::kTensor, .index = static_cast<int>(tensors.size())});
   tensors.push_back(&tensor);
   signature.insert(signature.end(),

@@ -1,6 +1,9 @@
+#include <algorithm>
 #include <numbers>
 
+#include "instep/base/processor.h"
 #include "instep/lower/arrays.h"
+#include "instep/lower/kernel.h"
 #include "instep/lower/ops/exponential.h"
 #include "instep/lower/pointwise.h"
 
@@ -20,6 +23,20 @@ Value gelu_tanh(Value x) { return tanh(kSqrtTwoOverPi * (x + kGeluCubic * x * x 
 
 Value gelu(Value x, const std::string& approximate) {
   return 0.5 * x * (1 + (uses_tanh(approximate) ? gelu_tanh(x) : erf(x * kSqrtHalf)));
+}
+
+// Null if the kernel cannot take these.
+Value gelu_by_kernel(const std::string& name, const Values& operands,
+                     const std::string& approximate) {
+  const auto is_plain = [&](Value x) {
+    return x.shape() == operands[0].shape() &&
+           std::ranges::is_sorted(context().strided(x).strides, std::greater());
+  };
+  if (uses_tanh(approximate) || !prefers_avx2_kernels() || !suits_float32_kernel(operands) ||
+      !std::ranges::all_of(operands, is_plain)) {
+    return {};
+  }
+  return call_cpu_kernel(name, operands, {operands[0].type()})[0];
 }
 
 Value gelu_backward(Value grad, Value x, const std::string& approximate) {
@@ -131,8 +148,15 @@ INSTEP_POINTWISE("tanh_backward", kFloatOnly,
 INSTEP_POINTWISE("sigmoid", kToFloat, logistic);
 INSTEP_POINTWISE("sigmoid_backward", kFloatOnly,
                  [](Value grad, Value y) { return grad * (1 - y) * y; });
-INSTEP_POINTWISE("gelu", kFloatOnly, gelu);
-INSTEP_POINTWISE("gelu_backward", kFloatOnly, gelu_backward);
+INSTEP_DECLARE_LOWERING("gelu", prefer(lowering_of(+[](Value x, const std::string& approximate) {
+                                         return gelu_by_kernel("gelu", {x}, approximate);
+                                       }),
+                                       pointwise_of(Promotion::kFloatOnly, gelu)));
+INSTEP_DECLARE_LOWERING(
+    "gelu_backward", prefer(lowering_of(+[](Value grad, Value x, const std::string& approximate) {
+                              return gelu_by_kernel("gelu_backward", {grad, x}, approximate);
+                            }),
+                            pointwise_of(Promotion::kFloatOnly, gelu_backward)));
 INSTEP_POINTWISE("silu", kFloatOnly, [](Value x) { return x * logistic(x); });
 INSTEP_POINTWISE("silu_backward", kFloatOnly, silu_backward);
 INSTEP_POINTWISE("threshold", kExact, [](Value x, Value threshold, Value value) {

@@ -123,6 +123,8 @@ INSTEP_POINTWISE("clamp.Tensor", kExact, clamp_between);
 INSTEP_POINTWISE("clamp_min", kExact, [](Value x, Value low) { return maximum(x, low); });
 INSTEP_POINTWISE("clamp_max", kExact, [](Value x, Value high) { return minimum(x, high); });
 
+INSTEP_POINTWISE("clamp_min.Tensor", kExact, [](Value x, Value low) { return maximum(x, low); });
+INSTEP_POINTWISE("clamp_max.Tensor", kExact, [](Value x, Value high) { return minimum(x, high); });
 INSTEP_POINTWISE("fmax", kExact, skipping_nan<true>);
 INSTEP_POINTWISE("fmin", kExact, skipping_nan<false>);
 INSTEP_POINTWISE("nan_to_num", kExact, nan_to_num);

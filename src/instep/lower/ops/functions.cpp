@@ -42,11 +42,6 @@ Value logit_backward(Value grad, Value x, const std::optional<Number>& epsilon) 
 
 Value digamma(Value x) { return select(equal(x, 0), -1 / x, unary("chlo.digamma", x)); }
 
-Value polygamma(int64_t order, Value x) {
-  require(order >= 0, "a negative order");
-  return order == 0 ? digamma(x) : binary("chlo.polygamma", static_cast<double>(order), x);
-}
-
 INSTEP_POINTWISE("sqrt", kToFloat, [](Value x) { return sqrt(x); });
 INSTEP_POINTWISE("rsqrt", kToFloat, [](Value x) { return rsqrt(x); });
 INSTEP_POINTWISE("hypot", kFloatOnly, hypot);
@@ -96,9 +91,6 @@ INSTEP_POINTWISE("erfc", kToFloat, [](Value x) { return unary("chlo.erfc", x); }
 INSTEP_POINTWISE("erfinv", kToFloat, [](Value x) { return unary("chlo.erf_inv", x); });
 INSTEP_POINTWISE("lgamma", kToFloat, [](Value x) { return unary("chlo.lgamma", x); });
 INSTEP_POINTWISE("digamma", kToFloat, digamma);
-INSTEP_POINTWISE("polygamma", kToFloat, polygamma);
-INSTEP_POINTWISE("special_zeta", kToFloat,
-                 [](Value x, Value q) { return binary("chlo.zeta", x, q); });
 INSTEP_POINTWISE("special_i1e", kToFloat, [](Value x) { return unary("chlo.bessel_i1e", x); });
 INSTEP_POINTWISE("special_i1", kToFloat,
                  [](Value x) { return unary("chlo.bessel_i1e", x) * exp(abs(x)); });

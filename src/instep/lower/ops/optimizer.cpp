@@ -1,7 +1,7 @@
 // The fused optimizers and the gradient scaler. The device calls an op that writes to lists once
 // for each position, so each list here has one tensor, or none if the op has no use for it.
 
-#include "instep/lower/lowering.h"
+#include "instep/lower/kernel.h"
 
 namespace instep::lower {
 namespace {
@@ -66,6 +66,18 @@ Values adam(const Values& weights, const Values& grads, const Values& means, con
             const Values& peaks, const Values& steps, Rate rate, const Number& beta1,
             const Number& beta2, const Number& decay, const Number& epsilon, bool amsgrad,
             bool maximize, Value grad_scale, Value found_inf) {
+  const Values state{only(weights), only(means), only(squares)};
+  if (!amsgrad && !grad_scale && !found_inf &&
+      suits_float32_kernel({state[0], state[1], state[2], only(grads)})) {
+    Values settings{rate};
+    for (const Number& each : {beta1, beta2, decay, epsilon})
+      settings.push_back(each.to(DType::kF64));
+    settings.push_back(convert(only(steps), DType::kF64));
+    for (Value& each : settings) each = reshape(each, {1});
+    update_in_cpu_kernel("adam", state, grads, concatenate(settings, 0),
+                         {{"is_decoupled", int64_t{kDecoupled}}, {"maximize", int64_t{maximize}}});
+    return {};
+  }
   Update x(weights, grads, maximize, grad_scale, found_inf);
   if (kDecoupled) {
     x.weight = x.weight * x.narrowed(1 - rate * decay.to(DType::kF64));

@@ -106,6 +106,7 @@ Values dropout(Value x, const Number& probability, std::optional<bool> is_traini
 }
 
 Value dropout_backward(Value grad, Value is_kept, const Number& scale) {
+  if (!is_float(grad.dtype())) grad = convert(grad, DType::kF32);
   const Value wide = widened(grad);
   return convert(context().seal(wide * convert(is_kept, wide.dtype()) * scale.to(wide.dtype())),
                  grad.dtype());

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "instep/lower/arrays.h"
+#include "instep/lower/kernel.h"
 
 namespace instep::lower {
 namespace {
@@ -38,7 +39,7 @@ Value total(Value x, const OptionalDims& dims, bool keep, OptionalDType dtype) {
 }
 
 Value sum(Value x, const OptionalDims& dims, bool keep, OptionalDType dtype) {
-  return total<reduce_sum>(x, dims, keep, dtype);
+  return total<sum_over>(x, dims, keep, dtype);
 }
 
 // The variance or its root, and the mean.

@@ -125,6 +125,7 @@ Value masked_scatter(Value x, Value mask, Value source) {
   mask = broadcast_to(mask, x.shape());
   const Value ranks = rank_among_true(mask);
   context().check_values(ranks < source.count(), "the source has fewer elements than the mask.");
+  if (source.count() == 0) return x;
   return select(mask, reshape(take(flatten(source), 0, ranks), x.shape()), x);
 }
 

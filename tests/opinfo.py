@@ -1,0 +1,85 @@
+"""Runs PyTorch's operator database on the device, against the CPU, and prints the coverage.
+
+python tests/opinfo.py                    # Every entry and sample, which takes about an hour.
+python tests/opinfo.py --samples 4 topk   # Entries whose names match, with a few samples each.
+"""
+
+import argparse
+import collections
+import json
+import multiprocessing
+import os
+import re
+import sys
+import warnings
+
+from opinfo_checks import CHECKS, ENTRIES, KNOWN_FAILURES, Verdict, check_entry, prepare
+
+KINDS = ("compiled", "falls back", "raises", "wrong", "crashes")
+
+
+def work(names, checks, samples, pipe):
+    prepare()
+    warnings.simplefilter("ignore")
+    for name in names:
+        pipe.send({check: check_entry(name, check, samples) for check in checks})
+    os._exit(0)
+
+
+def verdicts(names, checks, samples):
+    """Yields each entry's. They come from a child process, so that a crash is one more verdict."""
+    fork = multiprocessing.get_context("fork")
+    waiting = collections.deque(names)
+    while waiting:
+        ours, theirs = fork.Pipe(duplex=False)
+        child = fork.Process(target=work, args=(list(waiting), checks, samples, theirs))
+        child.start()
+        theirs.close()
+        try:
+            while waiting:
+                found = ours.recv()
+                yield waiting.popleft(), found
+        except EOFError:
+            yield waiting.popleft(), dict.fromkeys(checks, Verdict("crashes"))
+        child.join()
+
+
+def print_table(results, checks):
+    print(f"\n| Check | Entries | {' | '.join(map(str.capitalize, KINDS))} | Pass | No fallback |")
+    print("|---" * (len(KINDS) + 4) + "|")
+    for check in checks:
+        counts = collections.Counter(found[check].kind for found in results if found[check])
+        if total := counts.total():
+            passed = counts["compiled"] + counts["falls back"]
+            cells = [check, total, *(counts[kind] for kind in KINDS)]
+            cells += [f"{passed / total:.1%}", f"{counts['compiled'] / total:.1%}"]
+            print("| " + " | ".join(map(str, cells)) + " |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("patterns", nargs="*", help="regular expressions for whole names")
+    parser.add_argument("--checks", default=",".join(CHECKS), help="default: %(default)s")
+    parser.add_argument("--samples", type=int, help="at most so many for each entry and check")
+    parser.add_argument("--json", type=argparse.FileType("w"), help="a file for every verdict")
+    options = parser.parse_args()
+    checks = options.checks.split(",")
+    names = [n for n in ENTRIES if any(re.fullmatch(p, n) for p in options.patterns or [".*"])]
+
+    results, surprises = {}, 0
+    for name, found in verdicts(names, checks, options.samples):
+        results[name] = found
+        for check, verdict in found.items():
+            if verdict and verdict.kind != "compiled":
+                is_known = verdict.kind == "raises" and name in KNOWN_FAILURES
+                surprises += verdict.kind != "falls back" and not is_known
+                detail = KNOWN_FAILURES[name] if is_known else verdict.detail
+                print(f"{name} [{check}] {verdict.kind}: {detail}", flush=True)
+    print_table(results.values(), checks)
+    if options.json:
+        json.dump(results, options.json)
+    return 1 if surprises else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,259 @@
+"""Compares one entry of PyTorch's operator database on the device and on the CPU."""
+
+import functools
+import random
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from torch.testing._internal import common_methods_invocations as database
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+import instep
+from instep._native import core
+from support import counting
+
+ENTRIES = {entry.full_name: entry for entry in database.op_db}
+
+SPARSE = "The device holds dense tensors only."
+# Each raises, and none gives a wrong result.
+KNOWN_FAILURES = {
+    "sparse.sampled_addmm": SPARSE,
+    "sparse.mm.reduce": SPARSE,
+    "to_sparse": SPARSE,
+}
+
+# Their results' values are unspecified.
+UNINITIALIZED = ("empty", "new_empty", "resize_")
+# Among equal values, which index comes back is unspecified.
+BREAK_TIES = ("topk", "kthvalue", "mode", "median", "nanmedian")
+
+# Relative and absolute: PyTorch's own for comparing its devices, and for bfloat16 two roundings.
+TOLERANCES = {torch.float64: (1e-7, 1e-7), torch.float32: (1e-4, 1e-4)}
+TOLERANCES |= {torch.bfloat16: (1.6e-2, 1e-2), torch.float16: (2e-3, 1e-3)}
+
+
+class Verdict(NamedTuple):
+    kind: str
+    detail: str = ""
+
+
+def prepare():
+    """Makes every op run on the device, and every draw show in the CPU's generator."""
+    core.set_host_bytes(-1)
+    mock.patch.object(database, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k)).start()
+
+
+def moved(entry, arguments, device):
+    """A copy that keeps each tensor's strides, offset, whole storage and aliases."""
+    storages, copies = {}, {}
+    if entry.name == "tensor_split":  # Its indices are on the CPU, on any device.
+        copies = {id(x): x for x in arguments[0][1:]}
+
+    def move_once(x):
+        if id(x) not in copies:
+            copies[id(x)] = move(x)
+        return copies[id(x)]
+
+    def move(x):
+        if isinstance(x, torch.Tensor):
+            if x.layout != torch.strided or x.is_conj() or x.is_neg():
+                return x.detach().to(device, copy=True).requires_grad_(x.requires_grad)
+            count = x.untyped_storage().nbytes() // x.element_size()
+            key = (x.untyped_storage()._cdata, x.dtype)
+            if key not in storages:
+                storages[key] = x.detach().as_strided([count], [1], 0).to(device, copy=True)
+            view = storages[key].as_strided(x.shape, x.stride(), x.storage_offset())
+            return view.detach().requires_grad_(x.requires_grad)
+        return device if isinstance(x, str | torch.device) and str(x) == "cpu" else x
+
+    return tree_map(move_once, arguments, is_leaf=lambda x: isinstance(x, torch.Size))
+
+
+def tensors_in(result):
+    return [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+
+
+def forward(entry, args, kwargs):
+    return entry(*args, **kwargs)
+
+
+def backward(entry, args, kwargs):
+    """The results, and the gradients of a fixed mixture of them."""
+    result = entry(*args, **kwargs)
+    outputs = [y for y in tensors_in(result) if y.requires_grad]
+    inputs = [x for x in tensors_in((args, kwargs)) if x.requires_grad]
+    if not outputs:
+        return result, ()
+    weights = [torch.linspace(-1, 2, y.numel()).view(y.shape).to(y) for y in outputs]
+    return result, torch.autograd.grad(outputs, inputs, weights, allow_unused=True)
+
+
+def in_place(entry, args, kwargs):
+    return entry.inplace_variant(*args, **kwargs), args[0]
+
+
+def into_out(entry, args, kwargs):
+    """Writes to tensors that have gaps between their elements."""
+    result = entry(*args, **kwargs)
+    # Some of the CPU's kernels get that wrong.
+    outs = [y.new_zeros(*y.shape, 1 + y.is_xla)[..., 0] for y in tensors_in(result)]
+    del result
+    return entry(*args, **kwargs, out=outs[0] if len(outs) == 1 else tuple(outs)), outs
+
+
+# For each, the dtype and the call.
+CHECKS = {
+    "float32": (torch.float32, backward),
+    "bfloat16": (torch.bfloat16, forward),
+    "int64": (torch.int64, forward),
+    "bool": (torch.bool, forward),
+    "strided": (torch.float32, forward),
+    "in-place": (torch.float32, in_place),
+    "out": (torch.float32, into_out),
+    "errors": (torch.float32, forward),
+}
+
+
+def samples_of(entry, check):
+    dtype, _ = CHECKS[check]
+    if check == "errors":
+        return (
+            [e.sample_input for e in entry.error_inputs("cpu")] if entry.error_inputs_func else []
+        )
+    if (
+        dtype not in entry.supported_dtypes("cpu")
+        or (check == "in-place" and entry.inplace_variant is None)
+        or (check == "strided" and entry.name.startswith("sparse."))
+        or (check == "out" and not entry.supports_out)
+    ):
+        return []
+    has_gradients = check == "float32" and entry.supports_autograd
+    has_gradients &= dtype in entry.supported_backward_dtypes("cpu")
+    samples = entry.sample_inputs("cpu", dtype, requires_grad=has_gradients)
+    return [sample.noncontiguous() if check == "strided" else sample for sample in samples]
+
+
+def attempt(call, *args):
+    try:
+        return call(*args)
+    except Exception as error:
+        return error
+
+
+def read(result):
+    return tree_map_only(torch.Tensor, lambda x: x.detach().cpu(), result)
+
+
+def compare(entry, actual, expected, is_random, exact):
+    """Raises AssertionError unless they agree. `exact` computes the result in float64."""
+    actual, expected = tree_leaves(actual), tree_leaves(expected)
+    assert len(actual) == len(expected), "the numbers of results differ"
+    for i, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        if not isinstance(theirs, torch.Tensor):
+            assert is_random or ours == theirs or ours != ours, f"{ours} is not {theirs}"
+            continue
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), (
+            f"result {i} is {ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
+        )
+        if is_random or entry.name.startswith(UNINITIALIZED):
+            continue
+        rtol, atol = TOLERANCES.get(theirs.dtype.to_real(), (0, 0))
+        close = functools.partial(torch.testing.assert_close, rtol=rtol, atol=atol, equal_nan=True)
+        try:
+            close(ours, theirs.detach())
+        except AssertionError:
+            # Where the CPU's own rounding is that large, ours may be twice as far from the truth.
+            truth = attempt(exact)
+            if isinstance(truth, Exception) or not theirs.is_floating_point():
+                raise
+            truth = tree_leaves(truth)[i].detach()
+            rounding = (theirs.detach() - truth).nan_to_num(0, 0, 0).abs().max().item()
+            close(ours.double(), truth.to(theirs.dtype).double(), atol=max(atol, 2 * rounding))
+
+
+def with_ties_resolved(call):
+    """Replaces each index with the value that it points to."""
+
+    def resolved(entry, args, kwargs):
+        if isinstance(entry, Resolver) or entry.name not in BREAK_TIES:
+            return call(entry, args, kwargs)
+        return call(Resolver(entry), args, kwargs)
+
+    return resolved
+
+
+class Resolver:
+    def __init__(self, entry):
+        self.entry = entry
+
+    def __call__(self, x, *args, **kwargs):
+        result = self.entry(x, *args, **kwargs)
+        if isinstance(result, torch.Tensor) or x.dim() == 0 or "out" in kwargs:
+            return result if "out" not in kwargs else result[0]
+        given = args[self.entry.name in ("topk", "kthvalue") :]
+        dim = given[0] if given else kwargs.get("dim", -1)
+        values, indices = result
+        index = indices if indices.dim() == x.dim() else indices.unsqueeze(dim)
+        return values, x.detach().gather(dim, index).view(indices.shape)
+
+
+def widened(arguments):
+    def widen(x):
+        if isinstance(x, torch.Tensor) and x.is_floating_point():
+            return x.detach().double().requires_grad_(x.requires_grad)
+        return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+
+    return tree_map(widen, arguments, is_leaf=lambda x: isinstance(x, torch.Size))
+
+
+def check_error(entry, call, arguments):
+    expected = attempt(call, entry, *arguments)
+    if not isinstance(expected, Exception):
+        return None
+    on_device = moved(entry, arguments, "xla")
+    actual = attempt(call, entry, *on_device)
+    if not isinstance(actual, Exception):
+        # A mistake in the values shows at the read. An index raises IndexError, whatever the op.
+        actual = attempt(read, (actual, on_device))
+        if isinstance(actual, IndexError):
+            return None
+    if isinstance(actual, type(expected)):
+        return None
+    return Verdict("wrong", f"{type(actual).__name__} in place of {expected!r}"[:300])
+
+
+def check_entry(name, check, most=None):
+    """None if the CPU runs no sample of that check."""
+    entry, call = ENTRIES[name], with_ties_resolved(CHECKS[check][1])
+    torch.manual_seed(0)
+    samples = list(enumerate(samples_of(entry, check)))
+    if most is not None and len(samples) > most:
+        samples = random.Random(name + check).sample(samples, most)
+    calls = {i: ((s.input, *s.args), s.kwargs) for i, s in samples}
+    if check == "errors":
+        faults = [check_error(entry, call, arguments) for arguments in calls.values()]
+        return next(filter(None, faults), Verdict("compiled")) if faults else None
+
+    # All samples are recorded before any is read, so that they share one program.
+    runs = []
+    with counting() as counts:
+        for i, arguments in calls.items():
+            state = torch.get_rng_state()
+            expected = attempt(lambda a=arguments: call(entry, *moved(entry, a, "cpu")))
+            is_random = not torch.equal(state, torch.get_rng_state())
+            if not isinstance(expected, Exception):
+                actual = attempt(lambda a=arguments: call(entry, *moved(entry, a, "xla")))
+                runs.append((i, actual, expected, is_random))
+        failure = attempt(instep.sync, True)
+    for i, actual, expected, is_random in runs:
+        actual = failure or (actual if isinstance(actual, Exception) else attempt(read, actual))
+        if isinstance(actual, Exception):
+            return Verdict("raises", f"sample {i}: {actual!r}"[:300])
+        try:
+            compare(entry, actual, expected, is_random, lambda i=i: call(entry, *widened(calls[i])))
+        except AssertionError as error:
+            return Verdict("wrong", f"sample {i}: {' '.join(str(error).split())}"[:300])
+    if counts["fallbacks"]:
+        return Verdict("falls back", ", ".join(counts["fallbacks"]))
+    return Verdict("compiled") if runs else None
