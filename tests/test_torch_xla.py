@@ -153,7 +153,8 @@ def test_plain_python_spawns_cpu_num_devices_even_after_using_the_device(tmp_pat
 
 def test_a_spawned_replicas_failure_ends_the_run_under_its_own_ordinal(tmp_path):
     script = """
-        import sys
+        import os, sys
+        os.environ["PJRT_DEVICE"] = "TPU"
         import torch_xla
         import torch_xla.core.xla_model as xm
 

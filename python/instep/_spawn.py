@@ -47,7 +47,8 @@ def keep_first_copy() -> None:
 
 def spawn(work: Callable[[], T], count: int, start_method: str) -> list[T]:
     """Calls `work` on `count` new replicas, and returns the results by ordinal."""
-    check_job(count, None)
+    # Under `instep run` the platform is settled, whatever the script has put in PJRT_DEVICE.
+    check_job(count, "cpu" if _processes.ROLE in os.environ else None)
     if start_method not in multiprocessing.get_all_start_methods():
         raise ValueError(f'start_method must be "spawn" or "fork", not {start_method!r}.')
     orders = _after_import(work) if start_method != "fork" else None
