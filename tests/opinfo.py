@@ -6,33 +6,35 @@ python tests/opinfo.py --samples 4 topk   # Entries whose names match, with a fe
 
 import argparse
 import collections
-import json
 import multiprocessing
 import os
+import random
 import re
 import sys
 import warnings
 
+from instep._native import core
 from opinfo_checks import CHECKS, ENTRIES, KNOWN_FAILURES, Verdict, check_entry, prepare
 
 KINDS = ("compiled", "falls back", "raises", "wrong", "crashes")
 
 
-def work(names, checks, samples, pipe):
+def work(names, checks, options, pipe):
     prepare()
+    core.set_cpu_kernels(not options.plain)
     warnings.simplefilter("ignore")
     for name in names:
-        pipe.send({check: check_entry(name, check, samples) for check in checks})
+        pipe.send({check: check_entry(name, check, options.samples) for check in checks})
     os._exit(0)
 
 
-def verdicts(names, checks, samples):
+def verdicts(names, checks, options):
     """Yields each entry's. They come from a child process, so that a crash is one more verdict."""
     fork = multiprocessing.get_context("fork")
     waiting = collections.deque(names)
     while waiting:
         ours, theirs = fork.Pipe(duplex=False)
-        child = fork.Process(target=work, args=(list(waiting), checks, samples, theirs))
+        child = fork.Process(target=work, args=(list(waiting), checks, options, theirs))
         child.start()
         theirs.close()
         try:
@@ -61,13 +63,15 @@ def main():
     parser.add_argument("patterns", nargs="*", help="regular expressions for whole names")
     parser.add_argument("--checks", default=",".join(CHECKS), help="default: %(default)s")
     parser.add_argument("--samples", type=int, help="at most so many for each entry and check")
-    parser.add_argument("--json", type=argparse.FileType("w"), help="a file for every verdict")
+    parser.add_argument("--share", type=float, default=1, help="a seeded share of the entries")
+    parser.add_argument("--plain", action="store_true", help="StableHLO alone, as off the CPU")
     options = parser.parse_args()
     checks = options.checks.split(",")
     names = [n for n in ENTRIES if any(re.fullmatch(p, n) for p in options.patterns or [".*"])]
+    names = [name for name in names if random.Random(name).random() < options.share]
 
     results, surprises = {}, 0
-    for name, found in verdicts(names, checks, options.samples):
+    for name, found in verdicts(names, checks, options):
         results[name] = found
         for check, verdict in found.items():
             if verdict and verdict.kind != "compiled":
@@ -76,8 +80,6 @@ def main():
                 detail = KNOWN_FAILURES[name] if is_known else verdict.detail
                 print(f"{name} [{check}] {verdict.kind}: {detail}", flush=True)
     print_table(results.values(), checks)
-    if options.json:
-        json.dump(results, options.json)
     return 1 if surprises else 0
 
 

@@ -76,9 +76,9 @@ FLOAT_FAMILIES = {
     ],
     "lookups": lambda x, y: [
         F.embedding(on(x, [[0, 3], [3, 1]]), x), F.embedding(on(x, [2, 1, 2]), y, padding_idx=1),
-        x.detach().index_select(1, on(x, [5, 0])), x.detach()[on(x, [-1, 0]), on(x, [[2], [3]])],
-        y.detach().view(2, 3, 4)[:, torch.tensor([2, 0])],
-        y.detach().view(2, 3, 4)[on(x, [1]), :, on(x, [2, 0])],
+        x.index_select(1, on(x, [5, 0])), x[on(x, [-1, 0]), on(x, [[2], [3]])],
+        y.view(2, 3, 4)[:, torch.tensor([2, 0])], y.view(2, 3, 4)[on(x, [1]), :, on(x, [2, 0])],
+        torch._weight_norm(x, y[:, :1].contiguous()),
     ],
     "attention": lambda x, y: [
         attend(x, y), attend(x, y, is_causal=True, scale=0.3),
@@ -260,6 +260,47 @@ def test_an_index_out_of_range_raises_at_the_next_read(lookup, message):
     with pytest.raises(IndexError, match=rf"test_ops.py:\d+: {message}"):
         lookup(weights).cpu()
     assert weights.sum().item() == 24
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: x.long() // (x.long() - 1), "ZeroDivisionError"),
+        (lambda x: F.binary_cross_entropy(x + 1, x), "input should be between 0 and 1"),
+        (lambda x: torch.multinomial(x - 1, 1), "not all zero"),
+        (lambda x: torch.linalg.svdvals(x / 0 * 0), "cannot take these values"),
+    ],
+)
+def test_values_that_eager_refuses_raise_at_the_next_read(mistake, message):
+    weights = torch.ones(4, 6, device="xla")
+    with pytest.raises(RuntimeError, match=rf"test_ops.py:\d+: .*{message}"):
+        mistake(weights).cpu()
+    assert weights.sum().item() == 24
+
+
+def test_a_masked_write_is_one_program_for_any_number_of_true_elements():
+    def step(x, threshold):
+        y = x.clone().requires_grad_()
+        z = y * 2
+        z[z > threshold] = 0.0
+        z[:, z[0] < 0] = z.new_ones(())
+        z.sum().backward()
+        return torch.stack([z.detach(), y.grad]).cpu()
+
+    x = torch.randn(4, 6)
+    step(x.to("xla"), 0.1)
+    with counting() as counts:
+        for threshold in (-1.0, 0.5, 9.0):
+            assert torch.equal(step(x.to("xla"), threshold), step(x, threshold))
+    assert (counts["compilations"], counts["executions"], counts["fallbacks"]) == (0, 3, {})
+
+
+def test_batch_norm_in_eval_mode_leaves_its_statistics_alone():
+    def family(x, y):
+        mean, variance = y[2].detach().clone(), y[3].detach().exp()
+        return [F.batch_norm(x, mean, variance, y[0], y[1], training=False), mean, variance]
+
+    check_family(family, torch.float32)
 
 
 def test_a_sparse_embedding_says_what_to_change():

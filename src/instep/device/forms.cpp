@@ -6,6 +6,7 @@
 
 #include "instep/device/copy.h"
 #include "instep/device/fallback.h"
+#include "instep/device/history.h"
 #include "instep/device/indices.h"
 #include "instep/device/ivalues.h"
 #include "instep/device/registration.h"
@@ -34,42 +35,53 @@ bool overlap(std::span<const IValue> inputs, std::span<const IValue> outs) {
   return found;
 }
 
+// An op that writes to lists runs once for each position, so equal shapes share a fragment.
+void run_for_each(Op& op, const OperatorHandle& handle, Stack& stack) {
+  const auto arguments = arguments_of(handle, stack);
+  const size_t count = arguments[0].toListRef().size();
+  const auto is_in_use = [](const IValue& x) { return x.isList() && !x.toListRef().empty(); };
+  for (const IValue& argument : arguments) {
+    if (is_in_use(argument) && argument.toListRef().size() != count) {
+      return fall_back(handle, &stack);
+    }
+  }
+  for (size_t i = 0; i < count; ++i) {
+    Stack one(arguments.begin(), arguments.end());
+    for (IValue& argument : one) {
+      if (is_in_use(argument)) argument = c10::List<at::Tensor>{argument.toListRef()[i].toTensor()};
+    }
+    run(op, handle, one);
+  }
+  torch::jit::drop(stack, arguments.size());
+}
+
+void run_with_indices(Op& op, const OperatorHandle& handle, Stack& stack) {
+  prepare_indices(arguments_of(handle, stack));
+  run(op, handle, stack);
+}
+
+using Runner = void (*)(Op&, const OperatorHandle&, Stack&);
+
+Runner runner_for(const c10::FunctionSchema& schema) {
+  const auto has = [&](size_t i, const c10::TypePtr& type) {
+    return i < schema.arguments().size() && *schema.arguments()[i].type() == *type;
+  };
+  if (schema.name() == "aten::cat") return run_cat;
+  if (schema.returns().empty() && has(0, c10::ListType::ofTensors())) return run_for_each;
+  return has(1, c10::ListType::ofOptionalTensors()) ? run_with_indices : run;
+}
+
 class LoweredKernel final : public c10::OperatorKernel {
  public:
-  explicit LoweredKernel(const lower::Lowering& lowering) : op_(lowering) {}
+  LoweredKernel(const lower::Lowering& lowering, Runner runner) : op_(lowering), run_(runner) {}
 
   void operator()(const OperatorHandle& handle, c10::DispatchKeySet /*keys*/, Stack* stack) {
-    const auto arguments = arguments_of(handle, *stack);
-    if (handle.schema().returns().empty() && arguments[0].isTensorList()) {
-      return run_for_each(handle, *stack);
-    }
-    if (arguments.size() > 1 && arguments[1].isOptionalTensorList()) prepare_indices(arguments);
-    run(op_, handle, *stack);
+    run_(op_, handle, *stack);
   }
 
  private:
-  // An op that writes to lists runs once for each position, so equal shapes share a fragment.
-  void run_for_each(const OperatorHandle& handle, Stack& stack) {
-    const auto arguments = arguments_of(handle, stack);
-    const size_t count = arguments[0].toListRef().size();
-    const auto is_in_use = [](const IValue& x) { return x.isList() && !x.toListRef().empty(); };
-    for (const IValue& argument : arguments) {
-      if (is_in_use(argument) && argument.toListRef().size() != count) {
-        return fall_back(handle, &stack);
-      }
-    }
-    for (size_t i = 0; i < count; ++i) {
-      Stack one(arguments.begin(), arguments.end());
-      for (IValue& argument : one) {
-        if (is_in_use(argument))
-          argument = c10::List<at::Tensor>{argument.toListRef()[i].toTensor()};
-      }
-      run(op_, handle, one);
-    }
-    torch::jit::drop(stack, arguments.size());
-  }
-
   Op op_;
+  Runner run_;
 };
 
 class CopyingKernel final : public c10::OperatorKernel {
@@ -122,8 +134,9 @@ class CopyingKernel final : public c10::OperatorKernel {
 
 }  // namespace
 
-c10::BoxedKernel lowered_kernel(const lower::Lowering& lowering) {
-  return c10::BoxedKernel::makeFromFunctor(std::make_unique<LoweredKernel>(lowering));
+c10::BoxedKernel lowered_kernel(const OperatorHandle& op, const lower::Lowering& lowering) {
+  return c10::BoxedKernel::makeFromFunctor(
+      std::make_unique<LoweredKernel>(lowering, runner_for(op.schema())));
 }
 
 c10::BoxedKernel out_kernel(const OperatorHandle& functional) {

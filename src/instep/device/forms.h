@@ -8,7 +8,7 @@
 
 namespace instep::device {
 
-c10::BoxedKernel lowered_kernel(const lower::Lowering& lowering);
+c10::BoxedKernel lowered_kernel(const c10::OperatorHandle& op, const lower::Lowering& lowering);
 
 // Both are the functional form and a copy, which is free when it covers the whole storage.
 c10::BoxedKernel out_kernel(const c10::OperatorHandle& functional);

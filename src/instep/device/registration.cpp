@@ -37,7 +37,8 @@ class Registrar {
   }
 
   void add(const std::string& name, const lower::Lowering& lowering) {
-    add_kernel(find(name), lowered_kernel(lowering));
+    const OperatorHandle op = find(name);
+    add_kernel(op, lowered_kernel(op, lowering));
   }
 
   // Without a lowering, the in-place form is the functional one and a copy.
@@ -47,7 +48,8 @@ class Registrar {
     for (auto [in_place, end] = overloads_.equal_range(schema.name() + "_"); in_place != end;
          ++in_place) {
       if (have_same_types(in_place->second.schema().arguments(), schema.arguments())) {
-        add_kernel(in_place->second, lowering ? lowered_kernel(*lowering) : in_place_kernel(op));
+        add_kernel(in_place->second,
+                   lowering ? lowered_kernel(op, *lowering) : in_place_kernel(op));
       }
     }
     for (auto [out, end] = overloads_.equal_range(schema.name()); out != end; ++out) {
