@@ -1,14 +1,17 @@
 """The ops that have CPU kernels, with those and as plain StableHLO, against eager PyTorch."""
 
 import math
+import os
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from instep._native import core
-from support import counting
+from support import Job, counting
 
 pytestmark = pytest.mark.usefixtures("all_on_device")
 
@@ -31,7 +34,7 @@ def values_and_gradients(cases, convert):
         results.append(output.detach())
         if output.requires_grad:
             # Small integers, which every dtype holds exactly.
-            cotangent = (torch.arange(output.numel()) * 7 % 5 - 1).view(output.shape).to(output)
+            cotangent = (torch.arange(output.numel()) * 7 % 5 - 2).view(output.shape).to(output)
             inputs = [x for x in operands if x.requires_grad]
             grads = torch.autograd.grad(output, inputs, cotangent, allow_unused=True)
             results += [grad for grad in grads if grad is not None]
@@ -193,6 +196,7 @@ def test_products_of_every_layout_and_remainder():
         (lambda a, b: a.expand(9, 17) @ b.expand(17, 20), *randn((17,), (17, 1))),
         (torch.baddbmm, *randn((3, 1, 90), (3, 100, 130), (3, 130, 90))),
         (torch.mm, *randn((16, 1), (1, 16))),
+        (F.linear, *randn((2, 3, 5, 9), (11, 9), (11,))),
     ]
     check(cases)
 
@@ -273,3 +277,104 @@ def test_attention_drops_weights_and_differentiates_those_it_kept():
     assert 0.7 < kept.float().mean() < 0.8
     torch.testing.assert_close(dropped, whole * kept / 0.75)
     torch.testing.assert_close(grad[..., 0], dropped.view(2, 2, 32, 16).sum(2))
+
+
+def test_gelu():
+    special = torch.tensor([math.nan, 0.0, -0.0, 1e-30, -20, 20])
+    check([(F.gelu, x) for x in (torch.linspace(-7, 7, 70001), special, *randn((), (3, 5)))])
+
+
+def test_gelu_of_small_numbers_is_as_exact_as_of_large_ones():
+    x = torch.logspace(-20, 1, 999)
+    torch.testing.assert_close(
+        F.gelu(x.to("xla")).cpu(), F.gelu(x.double()).float(), rtol=1e-6, atol=0
+    )
+
+
+def test_sums_across_rows():
+    images = torch.randn(5, 24, 7, 90)
+    check(
+        [
+            (partial(torch.sum, dim=0), torch.randn(3001, 37)),
+            (partial(torch.sum, dim=1, keepdim=True), torch.randn(50, 200).T),
+            (lambda x: x[:, 3:40].sum(0), torch.randn(300, 50)),
+            (partial(torch.sum, dim=(0, 1)), images),
+            (partial(torch.sum, dim=(0, 2)), images),
+            (partial(torch.sum, dim=(0, 2, 3)), images),
+            (partial(torch.sum, dim=(0, 2, 3)), channels_last(images)),
+        ]
+    )
+
+
+@pytest.mark.usefixtures("each_path")
+def test_batch_norm():
+    def normalize(x, weight=None, bias=None):
+        return F.batch_norm(x, None, None, weight, bias, training=True)
+
+    def running_statistics(x):
+        mean, variance = x.new_zeros(x.size(1)), x.new_ones(x.size(1))
+        F.batch_norm(x, mean, variance, training=True, momentum=0.3)
+        return torch.stack([mean, variance])
+
+    images, weight, bias = randn((4, 20, 31, 29), (20,), (20,))
+    check(
+        [
+            (normalize, images + 3, weight, bias),
+            (normalize, channels_last(images), weight, bias),
+            (lambda x, weight: normalize(x[:, :, ::2].mT, weight), images, weight),
+            *((normalize, x) for x in randn((70, 3), (9, 1, 4), (1, 5, 7))),
+            (running_statistics, images * 2 + 1),
+        ]
+    )
+
+
+@pytest.mark.usefixtures("each_path")
+def test_max_pool():
+    images = torch.randn(3, 10, 41, 60).round()  # With ties.
+    overlapping = partial(F.max_pool2d, kernel_size=3, stride=2, padding=1)
+    ragged = partial(F.max_pool2d, kernel_size=(2, 4), dilation=(2, 1), ceil_mode=True)
+    check([(f, x) for f in (overlapping, ragged) for x in (images, channels_last(images))])
+
+
+@pytest.mark.usefixtures("each_path")
+@pytest.mark.parametrize("kind", [torch.optim.Adam, partial(torch.optim.AdamW, maximize=True)])
+def test_fused_adam(kind):
+    start = [*randn((), (70001,)), channels_last(torch.randn(4, 3, 2, 5))]
+    grads = [[torch.randn_like(x) for x in start] for _ in range(3)]
+
+    def train(device):
+        weights = [x.to(device, copy=True) for x in start]
+        optimizer = kind(weights, lr=0.1, betas=(0.8, 0.99), weight_decay=0.2, fused=True)
+        kept = [x.clone() for x in weights]  # Must not see the updates, which are in place.
+        for each in grads:
+            for weight, grad in zip(weights, each, strict=True):
+                weight.grad = grad.to(device)
+            optimizer.step()
+        return [x.cpu() for x in weights + kept]
+
+    torch.testing.assert_close(train("xla"), train("cpu"))
+
+
+SAME_BITS = """
+import hashlib, os, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+import torch, torch.nn.functional as F, instep
+
+torch.manual_seed(0)
+shapes = (3, 16, 41, 45), (24, 16, 3, 3), (70, 45), (70,)
+x, filters, weight, bias = inputs = [torch.randn(s).to("xla").requires_grad_() for s in shapes]
+y = F.batch_norm(F.conv2d(x, filters, padding=1), None, None, training=True)
+y = F.gelu(F.linear(F.scaled_dot_product_attention(y, y, y), weight, bias)).log_softmax(-1)
+y.backward(y.detach())
+torch.optim.AdamW(inputs, fused=True).step()
+results = [y, *inputs, *(each.grad for each in inputs)]
+print(hashlib.sha256(b"".join(r.detach().cpu().numpy().tobytes() for r in results)).hexdigest())
+"""
+
+
+def test_results_do_not_depend_on_the_number_of_cores():
+    flags = Path("/proc/cpuinfo").read_text()
+    if len(os.sched_getaffinity(0)) < 2 or "AuthenticAMD" not in flags or "avx512f" in flags:
+        pytest.skip("needs two cores, and a processor on which Instep's own products run")
+    one, two = (Job(sys.executable, "-c", SAME_BITS, cores).succeed().stdout for cores in (1, 2))
+    assert one == two

@@ -34,8 +34,7 @@ struct Attention {
   }
 
   at::Tensor input(size_t i) const { return with_contiguous_rows(kernel.inputs[i]); }
-  // Results are stored with the length before the heads.
-  at::Tensor output(size_t i) const { return kernel.outputs[i].transpose(1, 2); }
+  const at::Tensor& output(size_t i) const { return kernel.outputs[i]; }
 
   const Kernel& kernel;
   at::Tensor query;
@@ -53,7 +52,7 @@ void attend_with_libtorch(const Attention& a) {
         part(a.query), part(a.key), part(a.value), 0, a.is_causal,
         a.mask ? std::optional(part(*a.mask)) : std::nullopt, a.scale);
     part(a.output(0)).copy_(output);
-    part(a.kernel.outputs[1]).copy_(log_sum_exp);
+    part(a.output(1)).copy_(log_sum_exp);
   });
 }
 
@@ -129,7 +128,7 @@ void attend_with_avx2(const Attention& a) {
   const PerHead outputs(a, a.output(0));
   a.kernel.call.parallel_for(heads.count(), heads.grain(), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      avx2::attend(heads[i], outputs[i], floats(a.kernel.outputs[1]) + i * a.query.size(2));
+      avx2::attend(heads[i], outputs[i], floats(a.output(1)) + i * a.query.size(2));
     }
   });
 }

@@ -14,17 +14,12 @@ namespace {
 class Convolution {
  public:
   explicit Convolution(const Kernel& kernel)
-      : stride_(list(kernel, "stride")),
-        padding_(list(kernel, "padding")),
-        dilation_(list(kernel, "dilation")),
-        output_padding_(list(kernel, "output_padding")),
+      : stride_(kernel.list("stride")),
+        padding_(kernel.list("padding")),
+        dilation_(kernel.list("dilation")),
+        output_padding_(kernel.list("output_padding")),
         groups_(kernel.call.attribute<int64_t>("groups")),
         is_transposed_(kernel.call.attribute<int64_t>("is_transposed") != 0) {}
-
-  static at::IntArrayRef list(const Kernel& kernel, std::string_view name) {
-    const auto values = kernel.call.array(name);
-    return {values.data(), values.size()};
-  }
 
   at::Tensor response(const at::Tensor& image, const at::Tensor& filter, const at::Tensor& bias,
                       const at::Tensor& like) const {
@@ -66,10 +61,6 @@ class Convolution {
   bool is_transposed_;
 };
 
-at::Tensor result(const Kernel& kernel) {
-  return kernel.outputs[0].permute(Convolution::list(kernel, "order"));
-}
-
 avx2::Convolution with_avx2(const Kernel& kernel) {
   const Invocation& call = kernel.call;
   return {call.array("stride"), call.array("padding"), call.array("dilation"),
@@ -89,7 +80,7 @@ bool fills_tiles(const Kernel& kernel, const at::Tensor& x) {
 
 template <auto kWithAvx2, auto kWithLibtorch>
 void apply_filter(const Kernel& kernel) {
-  const at::Tensor out = result(kernel);
+  const at::Tensor& out = kernel.outputs[0];
   const at::Tensor& x = kernel.inputs[0];
   const at::Tensor& filter = kernel.inputs[1];
   const at::Tensor bias = kernel.inputs[2].defined() ? kernel.inputs[2].contiguous() : at::Tensor();
@@ -108,7 +99,7 @@ constexpr auto response = apply_filter<&avx2::Convolution::response, &Convolutio
 constexpr auto image = apply_filter<&avx2::Convolution::image, &Convolution::image>;
 
 void filter(const Kernel& kernel) {
-  const at::Tensor out = result(kernel);
+  const at::Tensor& out = kernel.outputs[0];
   const at::Tensor& image = kernel.inputs[0];
   const at::Tensor& response = kernel.inputs[1];
   if (fills_tiles(kernel, response)) {

@@ -1,8 +1,9 @@
 #include "instep/cpu/kernel.h"
 
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/full.h>
 
-#include "instep/cpu/avx2/processor.h"
+#include "instep/base/processor.h"
 #include "instep/lower/dtype.h"
 
 namespace instep::cpu {
@@ -31,21 +32,28 @@ Kernel::Kernel(const Invocation& invocation) : call(invocation) {
         dtype));
     views = views.subspan(2 + 2 * rank);
   }
+  // Where in memory each dimension of a result is.
+  const at::IntArrayRef places = list("places");
   for (size_t i = 0; i < call.result_count(); ++i) {
     const xla::ffi::AnyBuffer buffer = call.result(i);
     const auto sizes = buffer.dimensions();
     outputs.push_back(at::from_blob(buffer.untyped_data(),
                                     at::IntArrayRef(sizes.begin(), sizes.size()),
                                     scalar_type_of(buffer)));
+    if (!places.empty() && sizes.size() == places.size()) outputs[i] = outputs[i].permute(places);
   }
 }
 
 bool suits_avx2(const at::Tensor& x) {
-  return x.scalar_type() == at::kFloat && avx2::suits_processor();
+  return x.scalar_type() == at::kFloat && prefers_avx2_kernels();
 }
 
 avx2::Table offsets_along(const at::Tensor& x, int64_t dim) {
   return avx2::offsets_of({x.size(dim), x.stride(dim)});
+}
+
+at::Tensor or_filled(const at::Tensor& parameter, int64_t size, float value) {
+  return parameter.defined() ? parameter.contiguous() : at::full({size}, value, at::kFloat);
 }
 
 at::Tensor as_rows(const at::Tensor& x) { return x.contiguous().view({-1, x.size(-1)}); }

@@ -12,10 +12,15 @@ namespace instep::cpu {
 struct Kernel {
   Kernel(const Invocation& invocation);  // NOLINT(google-explicit-constructor)
 
+  at::IntArrayRef list(std::string_view name) const {
+    const auto values = call.array(name);
+    return {values.data(), values.size()};
+  }
+
   const Invocation& call;
   // Undefined where the lowering passed null.
   c10::SmallVector<at::Tensor, 8> inputs;
-  c10::SmallVector<at::Tensor, 3> outputs;
+  c10::SmallVector<at::Tensor, 4> outputs;
 };
 
 // Whether the kernels in avx2/ serve this tensor on this processor. libtorch's serve the rest.
@@ -28,6 +33,9 @@ avx2::Table offsets_along(const at::Tensor& x, int64_t dim);
 inline float* floats(const at::Tensor& x) {
   return x.defined() ? static_cast<float*>(x.data_ptr()) : nullptr;
 }
+
+// A contiguous float32 vector, full of `value` if the parameter is undefined.
+at::Tensor or_filled(const at::Tensor& parameter, int64_t size, float value);
 
 // A contiguous matrix with the last dimension of `x` as its rows.
 at::Tensor as_rows(const at::Tensor& x);

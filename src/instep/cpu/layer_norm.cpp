@@ -1,6 +1,5 @@
 #include <cmath>
 
-#include <ATen/ops/full.h>
 #include <ATen/ops/sum.h>
 #include <ATen/ops/zeros.h>
 
@@ -53,10 +52,6 @@ INSTEP_VECTORIZED void differentiate(const float* grad, const float* x, const fl
   for (int64_t i = 0; i < width; ++i) {
     x_grad[i] = (grad[i] * weight[i] - total - (x[i] - mean) * scale * along_x) * scale;
   }
-}
-
-at::Tensor or_filled(const at::Tensor& parameter, int64_t width, float value) {
-  return parameter.defined() ? parameter.contiguous() : at::full({width}, value, at::kFloat);
 }
 
 void layer_norm(const Kernel& kernel) {

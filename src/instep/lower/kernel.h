@@ -5,13 +5,32 @@
 
 namespace instep::lower {
 
+using KernelAttributes = std::map<std::string, CustomCall::Attribute>;
+
 // Whether a tuned kernel in cpu/ can take these: the target has them, and they hold floats and are
 // not empty. Null values pass.
 bool suits_cpu_kernel(const Values& operands);
+// Likewise, for a kernel that takes only float32.
+bool suits_float32_kernel(const Values& operands);
 
 // Calls that kernel. Tensor arguments reach it with their strides, so a transpose or a slice costs
-// no copy. Null operands reach it as undefined tensors. Results are contiguous.
+// no copy. Null operands reach it as undefined tensors. Results are contiguous, but those with the
+// rank of `order` have their dimensions in that order in memory.
 Values call_cpu_kernel(const std::string& name, const Values& operands, std::vector<Type> results,
-                       std::map<std::string, CustomCall::Attribute> attributes = {});
+                       KernelAttributes attributes = {}, const Dims& order = {});
+
+// Calls a pointwise kernel that overwrites the tensor arguments `written`. It gets those and `read`
+// as buffers whose elements correspond, and then `settings`.
+void update_in_cpu_kernel(const std::string& name, const Values& written, const Values& read,
+                          Value settings, KernelAttributes attributes);
+
+// The order in memory of a result: with its channels last if any of these tensors has them so.
+Dims format_of(const Values& tensors);
+
+// reduce_sum, by a kernel where XLA's is slow: across rows, as for a bias's gradient.
+Value sum_over(Value x, const Dims& dims);
+
+// Lowers with `general` wherever `special` gives a null value.
+Lowering prefer(Lowering special, Lowering general);
 
 }  // namespace instep::lower

@@ -7,18 +7,12 @@
 #include "instep/cpu/avx2/tile.h"
 
 namespace instep::cpu::avx2 {
-#ifdef TUNE
-int64_t kMostDepth = 384, kBlockFloats = 1 << 16, kMostRows = 1536, kPf = 1;
-#endif
 namespace {
 
-#ifndef TUNE
 // A strip of the left operand stays in the first cache, and a block of the right in the second.
-constexpr int64_t kMostDepth = 384;
+constexpr int64_t kMostDepth = 256;
 constexpr int64_t kBlockFloats = 1 << 16;
 constexpr int64_t kMostRows = 1536;
-constexpr int64_t kPf = 0;
-#endif
 
 // The size of the fewest equal blocks of at most about `most`, as a multiple of `unit`.
 int64_t block_size(int64_t total, int64_t most, int64_t unit) {
@@ -48,26 +42,21 @@ class LeftBlock {
     }
   }
 
-  // Points `strip` at the rows from `top` on.
+  // Points `strip` at the rows from `top` on, and at those that come next.
   void aim(Strip& strip, int64_t top) const {
     strip.runs = runs_;
     strip.step = is_packed_ ? kTileHeight : 1;
-    for (int64_t i = 0; i < strip.out.height(); ++i) {
-      strip.left[i] = is_packed_ ? packed_.data() + top * matrix_.width() + i
-                                 : matrix_.data + matrix_.rows[top + i];
-    }
-  }
-
-  // Writes the cache lines of those rows, and returns their end.
-  const float** list_lines(int64_t top, const float** lines) const {
-    const int64_t end = std::min(top + kTileHeight, matrix_.height());
-    if (is_packed_ || runs_.size() > 1) return lines;
-    for (int64_t at = 0; at < matrix_.width(); at += kLineFloats) {
-      for (int64_t row = top; row < end; ++row) {
-        *lines++ = matrix_.data + matrix_.rows[row] + runs_[0].offset + at;
+    for (int64_t i = 0; i < kTileHeight; ++i) {
+      const int64_t next = std::min(top + kTileHeight + i, matrix_.height() - 1);
+      if (is_packed_) {
+        strip.left[i] = packed_.data() + top * matrix_.width() + i;
+        strip.upcoming[i] = packed_.data() + next * matrix_.width();
+      } else {
+        strip.left[i] = matrix_.row(std::min(top + i, matrix_.height() - 1));
+        strip.upcoming[i] = matrix_.row(next) + runs_[0].offset;
       }
     }
-    return lines;
+    strip.upcoming_length = runs_[0].length;
   }
 
  private:
@@ -84,11 +73,9 @@ void multiply_block(const LeftBlock& left, const Product& block, float* panels) 
               .is_dense = is_contiguous(block.out.columns),
               .accumulates = block.accumulates,
               .bias = block.bias};
-  std::array<const float*, 1024> lines;
   for (int64_t top = 0; top < block.out.height(); top += kTileHeight) {
     strip.out = block.out.with_rows(top, std::min(kTileHeight, block.out.height() - top));
     left.aim(strip, top);
-    if (kPf) strip.upcoming = {lines.data(), left.list_lines(top + kTileHeight, lines.data())};
     multiply(strip);
   }
 }

@@ -14,13 +14,17 @@ constexpr auto kPanelRows = [] {
   return rows;
 }();
 
+// `ahead` leads to the next panel's elements, which are fetched meanwhile.
 template <int64_t kWidth>
-INSTEP_AVX2 void gather_panel(const Source& matrix, float* panel) {
+INSTEP_AVX2 void gather_panel(const Source& matrix, int64_t ahead, float* panel) {
   const bool may_transpose = kWidth == kTileWidth && matrix.width() == kWidth;
   for (int64_t row = 0; row < matrix.height();) {
     const float* data = matrix.data + matrix.rows[row];
     if (may_transpose && row + kLanes <= matrix.height() &&
         is_contiguous(matrix.rows.subspan(row, kLanes))) {
+      // Two blocks of rows share a cache line, so each fetches half of the columns.
+      for (const int64_t column : matrix.columns.subspan(row & kLanes, kLanes))
+        __builtin_prefetch(data + ahead + column, 0, 2);
       transpose_block(data, &matrix.columns[0], panel + row * kWidth, kPanelRows.data());
       transpose_block(data, &matrix.columns[kLanes], panel + row * kWidth + kLanes,
                       kPanelRows.data());
@@ -45,8 +49,9 @@ INSTEP_AVX2 void pack_panels(const Source& matrix, float* panels) {
     int64_t end = first;
     while (is_plain(end)) end += kWidth;
     if (end == first) {
+      const int64_t next = first + kWidth < matrix.width() ? first + kWidth : first;
       gather_panel<kWidth>(matrix.with_columns(first, std::min(kWidth, matrix.width() - first)),
-                           panels + first * height);
+                           matrix.columns[next] - matrix.columns[first], panels + first * height);
       first += kWidth;
       continue;
     }
@@ -118,14 +123,12 @@ void scatter_tile(const Strip& strip, int64_t first, const float* sums) {
 template <int64_t kHeight>
 INSTEP_AVX2 void multiply_rows(const Strip& strip) {
   const int64_t width = strip.out.width();
-  const int64_t share = divide_up(std::ssize(strip.upcoming), divide_up(width, kTileWidth));
-  auto upcoming = strip.upcoming;
   const float* panel = strip.right;
   for (int64_t first = 0; first < width; first += kTileWidth, panel += strip.panel_stride) {
-    const auto lines = upcoming.first(std::min(share, std::ssize(upcoming)));
-    for (const float* line : lines) __builtin_prefetch(line, 0, 2);
-    upcoming = upcoming.subspan(lines.size());
-
+    if (first < strip.upcoming_length) {
+#pragma GCC unroll 6
+      for (const float* stretch : strip.upcoming) __builtin_prefetch(stretch + first, 0, 2);
+    }
     float* const corner = strip.out.data + strip.out.columns[first];
 #pragma GCC unroll 6
     for (int64_t i = 0; i < kHeight; ++i) {

@@ -42,8 +42,9 @@ struct Strip {
   bool accumulates = false;
   const float* bias = nullptr;
 
-  // Cache lines to fetch meanwhile.
-  std::span<const float* const> upcoming;
+  // Stretches of memory to fetch meanwhile, a cache line of each for each tile.
+  std::array<const float*, kTileHeight> upcoming{};
+  int64_t upcoming_length = 0;
 };
 
 void multiply(const Strip& strip);

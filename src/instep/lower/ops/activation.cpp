@@ -26,8 +26,8 @@ Value gelu(Value x, const std::string& approximate) {
 }
 
 // Null if the kernel cannot take these.
-Value gelu_by_kernel(const std::string& name, const Values& operands,
-                     const std::string& approximate) {
+Value try_gelu_kernel(const std::string& name, const Values& operands,
+                      const std::string& approximate) {
   const auto is_plain = [&](Value x) {
     return x.shape() == operands[0].shape() &&
            std::ranges::is_sorted(context().strided(x).strides, std::greater());
@@ -37,6 +37,14 @@ Value gelu_by_kernel(const std::string& name, const Values& operands,
     return {};
   }
   return call_cpu_kernel(name, operands, {operands[0].type()})[0];
+}
+
+Value gelu_by_kernel(Value x, const std::string& approximate) {
+  return try_gelu_kernel("gelu", {x}, approximate);
+}
+
+Value gelu_backward_by_kernel(Value grad, Value x, const std::string& approximate) {
+  return try_gelu_kernel("gelu_backward", {grad, x}, approximate);
 }
 
 Value gelu_backward(Value grad, Value x, const std::string& approximate) {
@@ -148,15 +156,11 @@ INSTEP_POINTWISE("tanh_backward", kFloatOnly,
 INSTEP_POINTWISE("sigmoid", kToFloat, logistic);
 INSTEP_POINTWISE("sigmoid_backward", kFloatOnly,
                  [](Value grad, Value y) { return grad * (1 - y) * y; });
-INSTEP_DECLARE_LOWERING("gelu", prefer(lowering_of(+[](Value x, const std::string& approximate) {
-                                         return gelu_by_kernel("gelu", {x}, approximate);
-                                       }),
+INSTEP_DECLARE_LOWERING("gelu", prefer(lowering_of(gelu_by_kernel),
                                        pointwise_of(Promotion::kFloatOnly, gelu)));
-INSTEP_DECLARE_LOWERING(
-    "gelu_backward", prefer(lowering_of(+[](Value grad, Value x, const std::string& approximate) {
-                              return gelu_by_kernel("gelu_backward", {grad, x}, approximate);
-                            }),
-                            pointwise_of(Promotion::kFloatOnly, gelu_backward)));
+INSTEP_DECLARE_LOWERING("gelu_backward",
+                        prefer(lowering_of(gelu_backward_by_kernel),
+                               pointwise_of(Promotion::kFloatOnly, gelu_backward)));
 INSTEP_POINTWISE("silu", kFloatOnly, [](Value x) { return x * logistic(x); });
 INSTEP_POINTWISE("silu_backward", kFloatOnly, silu_backward);
 INSTEP_POINTWISE("threshold", kExact, [](Value x, Value threshold, Value value) {

@@ -63,9 +63,12 @@ struct Attention {
                   lowest(context(), scores.dtype()));
   }
 
+  // A number for each query.
+  Type rows() const { return {arithmetic_dtype(query.dtype()), pick(query.shape(), {0, 1, 2})}; }
+
   bool suits_kernel() const { return suits_cpu_kernel({query, key, value, mask}); }
 
-  std::map<std::string, CustomCall::Attribute> attributes() const {
+  KernelAttributes attributes() const {
     return {{"is_causal", int64_t{is_causal ? 1 : 0}}, {"scale", scale}};
   }
 
@@ -77,44 +80,40 @@ struct Attention {
   double scale;
 };
 
-Type length_first(Value x) { return {x.dtype(), pick(x.shape(), kLengthFirst)}; }
-
 Value stored_length_first(Value x) { return context().stored_in_order(x, kLengthFirst); }
 
 Values attention(Value query, Value key, Value value, double dropout, bool is_causal, Value mask,
                  std::optional<double> scale) {
   const Attention call(query, key, value, dropout, is_causal, mask, scale);
-  const Type rows{arithmetic_dtype(query.dtype()), pick(query.shape(), {0, 1, 2})};
   if (call.suits_kernel()) {
-    const Values results = call_cpu_kernel("attention", {query, key, value, mask},
-                                           {length_first(query), rows}, call.attributes());
-    return {stored_length_first(transpose(results[0], kLengthFirst)), results[1]};
+    return call_cpu_kernel("attention", {query, key, value, mask}, {query.type(), call.rows()},
+                           call.attributes(), kLengthFirst);
   }
   const Softmax softmax(call.scores(), {3}, /*masked_rows_are_zero=*/true);
   const Value output = call.product(softmax.probabilities(), 3, call.per_query_head(value), 2);
   return {stored_length_first(convert(output, query.dtype())),
-          reshape(softmax.log_sum_exp(), rows.shape)};
+          reshape(softmax.log_sum_exp(), call.rows().shape)};
 }
 
 Values attention_backward(Value grad, Value query, Value key, Value value, Value output,
                           Value log_sum_exp, double dropout, bool is_causal, Value mask,
                           std::optional<double> scale) {
   const Attention call(query, key, value, dropout, is_causal, mask, scale);
-  Values grads;
+  require(grad.type() == query.type() && output.type() == query.type() &&
+              log_sum_exp.type() == call.rows(),
+          "the saved results do not match");
   if (call.suits_kernel()) {
-    grads = call_cpu_kernel(
-        "attention_backward", {query, key, value, mask, grad, output, log_sum_exp},
-        {length_first(query), length_first(key), length_first(value)}, call.attributes());
-    for (Value& each : grads) each = transpose(each, kLengthFirst);
-  } else {
-    const Value weights = exp(call.scores() - unsqueeze(log_sum_exp, 3));
-    const Value weights_grad = call.product(grad, 3, call.per_query_head(value), 3);
-    const Value expected = unsqueeze(reduce_sum(widened(grad) * widened(output), {3}), 3);
-    const Value scores_grad = weights * (weights_grad - expected) * call.scale;
-    grads = {call.product(scores_grad, 3, call.per_query_head(key), 2),
-             call.per_key_head(call.product(scores_grad, 2, query, 2)),
-             call.per_key_head(call.product(weights, 2, grad, 2))};
+    return call_cpu_kernel("attention_backward",
+                           {query, key, value, mask, grad, output, log_sum_exp},
+                           types_of({query, key, value}), call.attributes(), kLengthFirst);
   }
+  const Value weights = exp(call.scores() - unsqueeze(log_sum_exp, 3));
+  const Value weights_grad = call.product(grad, 3, call.per_query_head(value), 3);
+  const Value expected = unsqueeze(reduce_sum(widened(grad) * widened(output), {3}), 3);
+  const Value scores_grad = weights * (weights_grad - expected) * call.scale;
+  Values grads{call.product(scores_grad, 3, call.per_query_head(key), 2),
+               call.per_key_head(call.product(scores_grad, 2, query, 2)),
+               call.per_key_head(call.product(weights, 2, grad, 2))};
   for (Value& each : grads) each = stored_length_first(convert(each, query.dtype()));
   return grads;
 }

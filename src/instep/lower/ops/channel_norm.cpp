@@ -1,6 +1,7 @@
 // Batch and group norm, whose weights belong to the channels, which are dimension 1.
 
 #include "instep/lower/arrays.h"
+#include "instep/lower/kernel.h"
 
 namespace instep::lower {
 namespace {
@@ -61,12 +62,23 @@ Values batch_norm(Value x, Value weight, Value bias, Value running_mean, Value r
   require(x.count() > 0 && !running_mean == !running_variance, "no statistics");
   const Dims dims = other_dims(x.rank(), {1});
   const auto count = static_cast<double>(element_count(pick(x.shape(), dims)));
+  const auto track = [&](Value mean, Value variance) {
+    move_towards(running_mean, mean, momentum);
+    move_towards(running_variance, variance * (count / (count - 1)), momentum);
+  };
+  if (suits_float32_kernel({x})) {
+    const Type each{statistics, {x.size(1)}};
+    const Values results =
+        call_cpu_kernel("batch_norm", {x, weight, bias}, {x.type(), each, each, each},
+                        {{"epsilon", epsilon}}, format_of({x}));
+    track(results[1], results[2]);
+    return {results[0], results[1], results[3]};
+  }
   const Value mean = mean_along(widened(x), dims);
   const Value centered = widened(x) - mean;
   const Value variance = mean_along(centered * centered, dims);
   const Value scale = rsqrt(variance + epsilon);
-  move_towards(running_mean, mean, momentum);
-  move_towards(running_variance, variance * (count / (count - 1)), momentum);
+  track(mean, variance);
   return {with_parameters(centered * scale, weight, bias, x.dtype()),
           convert(flatten(mean), statistics), convert(flatten(scale), statistics)};
 }
@@ -76,6 +88,13 @@ Values batch_norm_backward(Value grad, Value x, Value weight, Value running_mean
                            double epsilon, const std::vector<bool>& wanted) {
   const DType statistics = parameter_dtype(x, {weight, running_mean, running_variance});
   require(grad.type() == x.type(), "the gradient does not match");
+  if (is_training && suits_float32_kernel({x})) {
+    const Type each{statistics, {x.size(1)}};
+    require(mean && scale && mean.type() == each && scale.type() == each, "no statistics");
+    return only_wanted(call_cpu_kernel("batch_norm_backward", {grad, x, weight, mean, scale},
+                                       {x.type(), each, each}, {}, format_of({x})),
+                       wanted);
+  }
   scale = is_training ? by_channel(scale, x) : rsqrt(by_channel(running_variance, x) + epsilon);
   const Value unit = (widened(x) - by_channel(is_training ? mean : running_mean, x)) * scale;
   Value x_grad = widened(grad);

@@ -5,20 +5,12 @@
 
 #include <algorithm>
 
-#include <c10/core/MemoryFormat.h>
-
 #include "instep/lower/kernel.h"
 
 namespace instep::lower {
 namespace {
 
 Value swap_leading(Value x) { return move_dim(x, 0, 1); }
-
-bool is_channels_last(Value x) {
-  const Shape strides = context().strided(x).strides;
-  return c10::is_channels_last_strides_2d(x.shape(), strides) ||
-         c10::is_channels_last_strides_3d(x.shape(), strides);
-}
 
 Shape for_each_of(int64_t spatial, const Shape& given, int64_t least) {
   require((given.size() == 1 || std::ssize(given) == spatial) && std::ranges::min(given) >= least,
@@ -39,8 +31,7 @@ class Convolution {
         is_transposed_(is_transposed),
         groups_(groups),
         dtype_(x.dtype()),
-        filter_(weight.shape()),
-        order_(dim_range(0, x.rank())) {
+        filter_(weight.shape()) {
     require_float(x);
     require_same_dtype({x, weight});
     require(spatial_ >= 1 && spatial_ <= 3 && weight.rank() == x.rank() && weight.count() > 0 &&
@@ -59,9 +50,7 @@ class Convolution {
               "the filter does not fit");
     }
     require(x.shape() == (is_transposed ? response_ : image_), "the channels do not match");
-    if (is_channels_last(x) || is_channels_last(weight)) {
-      std::rotate(order_.begin() + 1, order_.begin() + 2, order_.end());
-    }
+    order_ = format_of({x, weight});
   }
 
   const Shape& image_shape() const { return image_; }
@@ -132,16 +121,14 @@ class Convolution {
   }
 
   Value call(const std::string& part, const Values& operands, const Shape& shape) const {
-    const Value stored =
-        call_cpu_kernel("convolution_" + part, operands, {{dtype_, pick(shape, order_)}},
-                        {{"stride", stride_},
-                         {"padding", padding_},
-                         {"dilation", dilation_},
-                         {"output_padding", output_padding_},
-                         {"is_transposed", int64_t{is_transposed_ ? 1 : 0}},
-                         {"groups", groups_},
-                         {"order", inverse(order_)}})[0];
-    return finish(transpose(stored, inverse(order_)));
+    return call_cpu_kernel("convolution_" + part, operands, {{dtype_, shape}},
+                           {{"stride", stride_},
+                            {"padding", padding_},
+                            {"dilation", dilation_},
+                            {"output_padding", output_padding_},
+                            {"is_transposed", int64_t{is_transposed_ ? 1 : 0}},
+                            {"groups", groups_}},
+                           order_)[0];
   }
 
   int64_t spatial_;
@@ -183,7 +170,7 @@ Values convolution_backward(Value grad, Value x, Value weight,
   if (wanted[0]) grads[0] = is_transposed ? call.response(grad, weight) : call.image(grad, weight);
   if (wanted[1]) grads[1] = is_transposed ? call.filter(grad, x) : call.filter(x, grad);
   if (wanted[2]) {
-    grads[2] = convert(reduce_sum(widened(grad), other_dims(grad.rank(), {1})), x.dtype());
+    grads[2] = convert(sum_over(widened(grad), other_dims(grad.rank(), {1})), x.dtype());
   }
   return grads;
 }

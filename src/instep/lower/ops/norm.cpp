@@ -32,7 +32,7 @@ struct LayerDims {
 };
 
 bool suits_kernel(Value x, const LayerDims& dims) {
-  return x.dtype() == DType::kF32 && dims.inner.size() == 1 && suits_cpu_kernel({x});
+  return dims.inner.size() == 1 && suits_float32_kernel({x});
 }
 
 Values layer_norm(Value x, const Shape& normalized, Value weight, Value bias, double epsilon) {

@@ -2,6 +2,7 @@
 
 #include "instep/hlo/window.h"
 #include "instep/lower/arrays.h"
+#include "instep/lower/kernel.h"
 #include "instep/lower/ops/adaptive_windows.h"
 
 namespace instep::lower {
@@ -66,6 +67,15 @@ Values max_pool(Value x, const Shape& sizes, const Shape& strides, const Shape& 
                 const Shape& dilations, bool rounds_up) {
   const Windows windows = windows_of(x, kRank, sizes, strides, padding, dilations, rounds_up);
   const Values best = reduce_windows({x, pooled_places(x, kRank)}, no_winner(x), windows, winner);
+  if (kRank == 2 && x.rank() == 4 && suits_cpu_kernel({x})) {
+    return call_cpu_kernel("max_pool2d", {x}, types_of(best),
+                           {{"size", sizes},
+                            {"stride", strides.empty() ? sizes : strides},
+                            {"padding", padding},
+                            {"dilation", dilations},
+                            {"rounds_up", int64_t{rounds_up}}},
+                           format_of({x}));
+  }
   return {in_format_of_inputs(best[0]), in_format_of_inputs(best[1])};
 }
 
@@ -85,7 +95,11 @@ Value at_places(Value values, Value place, const Shape& shape, int64_t rank,
 template <int kRank>
 Value max_pool_backward(Value grad, Value x) {
   const Value place = context().tensor(context().arguments().values.size() - 1);
-  return at_places(grad, place, x.shape(), kRank, add);
+  const Value plain = at_places(grad, place, x.shape(), kRank, add);
+  if (kRank != 2 || x.rank() != 4 || !suits_float32_kernel({grad, x})) return plain;
+  require(grad.rank() == 4 && grad.size(0) == x.size(0) && grad.size(1) == x.size(1),
+          "the gradient does not match");
+  return call_cpu_kernel("max_pool2d_backward", {grad, place}, {x.type()}, {}, format_of({x}))[0];
 }
 
 template <int kRank>
