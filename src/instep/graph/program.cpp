@@ -4,16 +4,15 @@
 #include <cctype>
 #include <unordered_map>
 
+#include "instep/graph/barriers.h"
+
 namespace instep::graph {
 namespace {
 
 using hlo::DType;
 using hlo::Type;
 
-// XLA would fuse a chain of any length into one loop, which takes LLVM quadratic time or worse.
-constexpr int kLongestFusion = 64;
-
-std::string array_name(int64_t array) { return "%a" + std::to_string(array); }
+std::string first_name(int64_t array) { return "%a" + std::to_string(array); }
 
 // Users' file names go into comments, which a line break would end.
 std::string printable(std::string words) {
@@ -23,8 +22,7 @@ std::string printable(std::string words) {
 
 class Printer {
  public:
-  explicit Printer(const Program& program)
-      : program_(program), arrays_(program.inputs), chains_(arrays_.size()) {}
+  explicit Printer(const Program& program) : program_(program), arrays_(program.inputs) {}
 
   std::string module(const std::vector<Line>& lines) {
     for (size_t buffer = 0; buffer < kNumberDTypes.size(); ++buffer) {
@@ -36,9 +34,11 @@ class Printer {
       token_ = fresh_name();
       body_ += text("  ", token_, " = stablehlo.create_token : !stablehlo.token\n");
     }
+    const auto barriers = place_barriers(program_);
     for (size_t i = 0; i < program_.calls.size(); ++i) {
       if (i < lines.size() && lines[i]) body_ += "  // " + printable(*lines[i]) + "\n";
       call(*program_.calls[i]);
+      if (!barriers[i].empty()) barrier(barriers[i]);
     }
     std::vector<std::string> names;
     std::vector<Type> types;
@@ -59,6 +59,20 @@ class Printer {
  private:
   std::string fresh_name() { return "%t" + std::to_string(temporaries_++); }
 
+  std::string array_name(int64_t array) const {
+    const auto found = renamed_.find(array);
+    return found != renamed_.end() ? found->second : first_name(array);
+  }
+
+  void barrier(const std::vector<int>& arrays) {
+    const std::string operands = join(arrays, ", ", [&](int i) { return array_name(i); });
+    const std::string types = join(arrays, ", ", [&](int i) { return text(arrays_[i]); });
+    const std::string results =
+        join(arrays, ", ", [&](int i) { return renamed_[i] = fresh_name(); });
+    body_ +=
+        text("  ", results, " = stablehlo.optimization_barrier ", operands, " : ", types, "\n");
+  }
+
   Type number_buffer(size_t buffer) const {
     return {kNumberDTypes[buffer], {program_.number_counts[buffer]}};
   }
@@ -66,7 +80,7 @@ class Printer {
   std::string parameters() const {
     std::vector<std::string> declarations;
     for (int64_t i = 0; i < std::ssize(program_.inputs); ++i) {
-      declarations.push_back(text(array_name(i), ": ", program_.inputs[i]));
+      declarations.push_back(text(first_name(i), ": ", program_.inputs[i]));
     }
     for (size_t i = 0; i < program_.outputs.size(); ++i) {
       const int donor = program_.outputs[i].donor;
@@ -113,7 +127,6 @@ class Printer {
   std::string argument(const Parameter& parameter) {
     switch (parameter.kind) {
       case Parameter::Kind::kArray:
-        chain_ = std::max(chain_, chains_[program_.wiring[wires_taken_]] + 1);
         return array_name(program_.wiring[wires_taken_++]);
       case Parameter::Kind::kNumber:
         return next_number(number_buffer_of(parameter.type.dtype));
@@ -126,7 +139,6 @@ class Printer {
   }
 
   void call(const Fragment& fragment) {
-    chain_ = 0;
     std::vector<std::string> arguments;
     std::vector<Type> argument_types;
     for (const Parameter& parameter : fragment.parameters) {
@@ -135,17 +147,9 @@ class Printer {
     }
     std::vector<std::string> results;
     std::vector<Type> result_types = fragment.results;
-    if (fragment.definition.find("custom_call") != std::string::npos) chain_ = 0;
-    const bool ends_fusion = chain_ >= kLongestFusion;
-    std::string barriers;
     for (const Type& type : fragment.results) {
-      const std::string name = array_name(std::ssize(arrays_));
-      results.push_back(ends_fusion ? fresh_name() : name);
+      results.push_back(array_name(std::ssize(arrays_)));
       arrays_.push_back(type);
-      chains_.push_back(ends_fusion ? 0 : chain_);
-      if (!ends_fusion) continue;
-      barriers +=
-          text("  ", name, " = stablehlo.optimization_barrier ", results.back(), " : ", type, "\n");
     }
     for (size_t i = 0; i < fragment.checks.size(); ++i) {
       results.push_back(verdicts_.emplace_back(fresh_name()));
@@ -157,15 +161,14 @@ class Printer {
     }
     body_ +=
         text("  ", join(results), " = func.call ", function_for(fragment), "(", join(arguments),
-             ") : (", join(argument_types), ") -> (", join(result_types), ")\n", barriers);
+             ") : (", join(argument_types), ") -> (", join(result_types), ")\n");
   }
 
   const Program& program_;
   std::vector<Type> arrays_;
-  // For each array, and for the call being printed, how many fusible ops in a row lead to it.
-  std::vector<int> chains_;
-  int chain_ = 0;
   std::unordered_map<int64_t, std::string> function_names_;
+  // The arrays that have passed a barrier.
+  std::unordered_map<int64_t, std::string> renamed_;
   std::string functions_;
   std::string body_;
   std::string token_;

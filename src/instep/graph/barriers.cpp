@@ -1,0 +1,98 @@
+#include "instep/graph/barriers.h"
+
+#include <algorithm>
+#include <span>
+
+namespace instep::graph {
+namespace {
+
+constexpr int kLongestFusion = 64;
+
+struct Call {
+  bool is_kernel = false;
+  std::span<const int> operands;
+  int first_result = 0;
+  int end_of_results = 0;
+};
+
+struct Uses {
+  int reads = 0;
+  int last_reader = -1;
+  // The last kernel to read it before the last reader does.
+  int earlier_kernel = -1;
+  bool is_in_memory = false;
+};
+
+std::vector<Call> calls_of(const Program& program) {
+  std::vector<Call> calls;
+  std::span<const int> wiring = program.wiring;
+  auto arrays = static_cast<int>(program.inputs.size());
+  for (const FragmentPtr& fragment : program.calls) {
+    const auto count =
+        std::ranges::count(fragment->parameters, Parameter::Kind::kArray, &Parameter::kind);
+    calls.push_back({.is_kernel = fragment->definition.find("custom_call") != std::string::npos,
+                     .operands = wiring.first(count),
+                     .first_result = arrays,
+                     .end_of_results = arrays + static_cast<int>(fragment->results.size())});
+    wiring = wiring.subspan(count);
+    arrays = calls.back().end_of_results;
+  }
+  return calls;
+}
+
+std::vector<Uses> uses_of(const Program& program, const std::vector<Call>& calls) {
+  std::vector<Uses> uses(calls.back().end_of_results);
+  if (std::ranges::none_of(calls, &Call::is_kernel)) return uses;
+  for (int i = 0; i < std::ssize(calls); ++i) {
+    for (const int operand : calls[i].operands) {
+      Uses& array = uses[operand];
+      if (array.last_reader == i) continue;
+      if (array.reads++ > 0 && calls[array.last_reader].is_kernel)
+        array.earlier_kernel = array.last_reader;
+      array.last_reader = i;
+      array.is_in_memory |= calls[i].is_kernel;
+    }
+  }
+  for (const Program::Output& output : program.outputs) {
+    ++uses[output.array].reads;
+    uses[output.array].is_in_memory = true;
+  }
+  return uses;
+}
+
+}  // namespace
+
+std::vector<std::vector<int>> place_barriers(const Program& program) {
+  const std::vector<Call> calls = calls_of(program);
+  if (calls.empty()) return {};
+  const std::vector<Uses> uses = uses_of(program, calls);
+  std::vector<std::vector<int>> barriers(calls.size());
+
+  // For each array, how many fusible ops in a row lead to it.
+  std::vector<int> chains(uses.size());
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const Call& call = calls[i];
+    if (call.is_kernel) continue;
+    int chain = 0;
+    for (const int operand : call.operands) chain = std::max(chain, chains[operand] + 1);
+    for (int array = call.first_result; array < call.end_of_results; ++array) {
+      const bool is_scalar = program.calls[i]->results[array - call.first_result].rank() == 0;
+      const bool is_shared = uses[array].is_in_memory && uses[array].reads > 1 && !is_scalar;
+      if (is_shared || chain >= kLongestFusion) {
+        barriers[i].push_back(array);
+      } else {
+        chains[array] = chain;
+      }
+    }
+  }
+
+  for (const Program::Output& output : program.outputs) {
+    const int reader = output.donor >= 0 ? uses[output.donor].earlier_kernel : -1;
+    if (reader < 0 || calls[reader].first_result == calls[reader].end_of_results) continue;
+    if (barriers[reader].empty()) barriers[reader].push_back(calls[reader].first_result);
+    barriers[reader].push_back(output.donor);
+  }
+  return barriers;
+}
+
+}  // namespace instep::graph
