@@ -1,47 +1,187 @@
-"""A float32 GPT training step with AdamW, beside eager PyTorch and beside DDP on Gloo."""
+"""A float32 training step with AdamW on one replica, beside each peer that is installed."""
 
-import copy
+import argparse
+import contextlib
+import math
 import os
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
-import torch
-import torch.distributed as dist
-from torch import nn
+import chart
+from contenders import HERE, INSTALLATION, Contender, Setup
+from settings import GPTS, MODELS, STEPS_IN_A_ROUND
+from timing import Times, favour_peers, interleave, print_table, ratios, speedup
 
-import instep
-from gpt import GPT, SIZES, random_rows
-from timing import Times, favour_peers
-from training import parse_options, race, table_cells, trainer
+OURS, PLAIN, REPLAYED = "Instep", "Instep, plain AdamW", "Instep, @instep.step"
+PEERS = ("eager", "torch.compile", "JAX", "torch_xla")
+LIMIT = "products alone"
+ONLY_FOR = {PLAIN: GPTS, REPLAYED: ("tiny",), "torch_xla": GPTS}
+CACHING = (OURS, "torch.compile")
 
-
-def measure(name: str, rounds: int) -> Times:
-    torch.manual_seed(0)
-    peer: nn.Module = GPT(SIZES[name])
-    ours = instep.parallelize(copy.deepcopy(peer), instep.Mesh(data=instep.world_size()))
-    if dist.is_initialized():
-        peer = nn.parallel.DistributedDataParallel(peer, gradient_as_bucket_view=True)
-    rows = random_rows(SIZES[name], instep.ordinal())
-    return race(trainer(ours, rows, name), trainer(peer, rows, name), rounds)
+Reply = dict[str, float]
 
 
-def measure_all(names: list[str], rounds: int) -> list[Times]:
-    if instep.world_size() > 1:
-        dist.init_process_group("gloo")
-    return [measure(name, rounds) for name in names]
+@dataclass
+class Race:
+    model: str
+    cores: int
+    # After three steps, with an empty compile cache.
+    cold: dict[str, Reply] = field(default_factory=dict)
+    # Likewise, in the processes that race. Their cache is full if `cold` is not empty.
+    started: dict[str, Reply] = field(default_factory=dict)
+    finished: dict[str, Reply] = field(default_factory=dict)
+    times: Times = field(default_factory=dict)
+
+    def milliseconds(self, name: str) -> float:
+        return 1e3 * statistics.median(self.times[name]) / STEPS_IN_A_ROUND[self.model]
+
+    def speed(self, peer: str | None, ours: str = OURS) -> str:
+        if peer not in self.times or ours not in self.times:
+            return ""
+        return speedup(self.times[ours], self.times[peer])
+
+    def ratio(self, name: str, peer: str) -> float:
+        return statistics.median(ratios(self.times[name], self.times[peer]))
+
+
+def start(stack: contextlib.ExitStack, names: list[str], model: str, setup: Setup) -> list:
+    """Builds the models at the same time, since that is not measured."""
+    contenders = [
+        stack.enter_context(contextlib.closing(Contender(n, model, setup))) for n in names
+    ]
+    for contender in contenders:
+        contender.reply()
+    return contenders
+
+
+def check_losses(race: Race) -> None:
+    expected = race.started["eager"]["loss"]
+    for name, reply in race.started.items():
+        if name != LIMIT and not math.isclose(reply["loss"], expected, rel_tol=1e-3):
+            sys.exit(f"{race.model}: {name}'s third loss is {reply['loss']}, eager's {expected}.")
+
+
+def run(model: str, names: list[str], setup: Setup, rounds: int, times_start: bool) -> Race:
+    race = Race(model, len(setup.cores))
+    names = [name for name in names if model in ONLY_FOR.get(name, MODELS)]
+    if times_start:
+        with contextlib.ExitStack() as stack:
+            contenders = start(stack, [name for name in names if name in CACHING], model, setup)
+            race.cold = {each.name: each.train(3) for each in contenders}
+    with contextlib.ExitStack() as stack:
+        contenders = start(stack, names, model, setup)
+        race.started = {each.name: each.train(3) for each in contenders}
+        check_losses(race)
+
+        def one_round(contender: Contender) -> None:
+            race.finished[contender.name] = contender.train(STEPS_IN_A_ROUND[model])
+
+        race.times = interleave(
+            {each.name: partial(one_round, each) for each in contenders}, rounds
+        )
+    return race
+
+
+def print_speeds(races: list[Race]) -> None:
+    def times(race: Race) -> dict[str, str]:
+        return {name: f"{race.milliseconds(name):.1f}" for name in race.times}
+
+    def speeds(race: Race) -> dict[str, str]:
+        rivals = [name for name in PEERS[:3] if name in race.times]
+        best = min(rivals, key=lambda name: race.ratio(OURS, name))
+        cells = {name: race.speed(name) for name in PEERS if name in race.times}
+        share = f"{race.ratio(OURS, LIMIT):.0%}"
+        return cells | {
+            "best peer": f"{race.ratio(OURS, best):.2f}x, {best}",
+            "share of the limit": share,
+        }
+
+    def variants(race: Race) -> dict[str, str]:
+        return {
+            "plain AdamW, against eager": race.speed("eager", PLAIN),
+            "plain AdamW, against torch_xla": race.speed("torch_xla", PLAIN),
+            "`@instep.step`, against eager": race.speed("eager", REPLAYED),
+        }
+
+    for title, cells, shown in (
+        ("Milliseconds for a step", times, races),
+        ("Instep's speed", speeds, races),
+        ("Instep's speed with other scripts", variants, [r for r in races if PLAIN in r.times]),
+    ):
+        rows = [{"model": race.model, "cores": str(race.cores)} | cells(race) for race in shown]
+        print_table(title, rows)
+
+
+def print_starts(races: list[Race]) -> None:
+    def seconds(race: Race) -> dict[str, str]:
+        cells = {}
+        for name, cold in race.cold.items():
+            cells[f"{name}, cold"] = f"{cold['seconds']:.1f}"
+            cells[f"{name}, warm"] = f"{race.started[name]['seconds']:.1f}"
+        if "torch.compile" in race.cold:
+            ratio = race.cold["torch.compile"]["seconds"] / race.cold[OURS]["seconds"]
+            cells["Instep's speed, cold"] = f"{ratio:.1f}x"
+        return cells | {"Instep's compiling, warm": f"{race.started[OURS]['compile_seconds']:.2f}"}
+
+    def memory(race: Race) -> dict[str, str]:
+        peaks = {n: race.finished[n]["peak_bytes"] for n in (OURS, *PEERS) if n in race.finished}
+        peaks["Instep, cold"] = race.cold[OURS]["peak_bytes"]
+        cells = {name: f"{peak / 2**20:.0f}" for name, peak in peaks.items()}
+        return cells | {"Instep to eager": f"{peaks[OURS] / peaks['eager']:.2f}x"}
+
+    for title, cells in ("Seconds to the third step", seconds), ("Peak memory, MiB", memory):
+        print_table(title, [{"model": race.model} | cells(race) for race in races])
+
+
+def draw(races: list[Race], path: Path) -> None:
+    speeds = {
+        race.model: {n: race.ratio(n, "eager") for n in (OURS, REPLAYED, *PEERS) if n in race.times}
+        for race in races
+    }
+    cores = "1 core" if races[0].cores == 1 else f"{races[0].cores} cores"
+    path.write_text(chart.bars(f"Training speed on {cores}, as a multiple of eager's", speeds))
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--models", nargs="+", choices=MODELS, default=MODELS)
+    add("--peers", nargs="*", choices=PEERS[1:], default=PEERS[1:], help="besides eager")
+    add("--cores", nargs="+", type=int, default=[1, 2], help="starts are timed on the most")
+    add("--rounds", type=int, default=5)
+    add("--environments", type=Path, default=HERE.parent / "build/peers", help="of other peers")
+    add("--chart", type=Path, help="draws the speeds on the most cores in this SVG file")
+    return parser.parse_args()
 
 
 def main() -> None:
-    options = parse_options(__doc__)
+    options = parse_options()
     favour_peers()
     cores = sorted(os.sched_getaffinity(0))
-    print("| replicas | cores | peer | model | Instep, ms | peer, ms | Instep's speed |")
-    print("|---|---|---|---|---|---|---|")
-    for replicas, used, peer in (1, 1, "eager"), (1, 2, "eager"), (2, 2, "DDP on Gloo"):
-        if used > len(cores):
-            continue
-        os.sched_setaffinity(0, cores[:used])
-        results = instep.launch(measure_all, (options.sizes, options.rounds), replicas)[0]
-        for name, times in zip(options.sizes, results, strict=True):
-            print(f"| {replicas} | {used} | {peer} | {table_cells(name, times)} |", flush=True)
+    counts = sorted({min(count, len(cores)) for count in options.cores}, reverse=True)
+    peers = Setup(cores, Path(), options.environments.absolute())
+    for name in options.peers:
+        if not peers.is_installed(name):
+            command = INSTALLATION[name].format(peers.environment_of(name))
+            print(f"{name} is left out. To install it: {command}", file=sys.stderr)
+    names = [OURS, PLAIN, REPLAYED, "eager", *filter(peers.is_installed, options.peers), LIMIT]
+
+    races = []
+    for model in options.models:
+        with tempfile.TemporaryDirectory() as folder:
+            for count in counts:
+                print(f"{model}, cores: {count}", file=sys.stderr)
+                setup = Setup(cores[:count], Path(folder), peers.peers)
+                races.append(run(model, names, setup, options.rounds, count == counts[0]))
+    print_speeds(sorted(races, key=lambda race: race.cores))
+    on_most_cores = [race for race in races if race.cold]
+    print_starts(on_most_cores)
+    if options.chart:
+        draw(on_most_cores, options.chart)
 
 
 if __name__ == "__main__":

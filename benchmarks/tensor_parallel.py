@@ -1,9 +1,9 @@
 """A tensor-parallel training step on two replicas, beside PyTorch's DTensor on Gloo."""
 
 import copy
+from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
@@ -15,11 +15,11 @@ from torch.distributed.tensor.parallel import (
 )
 
 import instep
-from gpt import GPT, SIZES, random_rows
-from timing import Times, favour_peers
-from training import parse_options, race, table_cells, trainer
+from gpt import GPT
+from racing import REPLICAS, Step, main
+from training import training_step
+from workloads import build
 
-REPLICAS = 2
 PLAN = {
     "tokens": "vocabulary",
     "qkv": "column:3",
@@ -48,29 +48,12 @@ def with_dtensor(model: GPT) -> nn.Module:
     return parallelize_module(model, init_device_mesh("cpu", (REPLICAS,)), plan)
 
 
-def measure(name: str, rounds: int) -> Times:
-    torch.manual_seed(0)
-    model = GPT(SIZES[name])
+def entrants(name: str) -> tuple[Step, Step]:
+    model, batch = build(name)
     ours = instep.parallelize(copy.deepcopy(model), instep.Mesh(tensor=REPLICAS), PLAN)
-    rows = random_rows(SIZES[name], 0)
-    peer = trainer(with_dtensor(model), rows, name, loss_parallel)
-    return race(trainer(ours, rows, name), peer, rounds)
-
-
-def measure_all(names: list[str], rounds: int) -> list[Times]:
-    dist.init_process_group("gloo")
-    return [measure(name, rounds) for name in names]
-
-
-def main() -> None:
-    options = parse_options(__doc__)
-    favour_peers()
-    results = instep.launch(measure_all, (options.sizes, options.rounds), REPLICAS)[0]
-    print("| model | Instep, ms | DTensor on Gloo, ms | Instep's speed |")
-    print("|---|---|---|---|")
-    for name, times in zip(options.sizes, results, strict=True):
-        print(f"| {table_cells(name, times)} |")
+    peer = training_step(with_dtensor(model), context=loss_parallel)
+    return partial(training_step(ours), *batch), partial(peer, *batch)
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, "DTensor", entrants)

@@ -9,7 +9,7 @@ Times = dict[str, list[float]]
 
 
 def favour_peers() -> None:
-    """Gives the replicas that are launched next the settings under which PyTorch does best."""
+    """Gives the processes that are started next the settings under which PyTorch does best."""
     # Keeps freed pages mapped, as Instep does for its own buffers.
     os.environ["MALLOC_MMAP_MAX_"] = "0"
     os.environ["MALLOC_TRIM_THRESHOLD_"] = str(1 << 40)
@@ -21,14 +21,28 @@ def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int) -> T
     times: Times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
+            time.sleep(0.02)  # The last one's threads spin for a while before they sleep.
             start = time.perf_counter()
             run()
             times[name].append(time.perf_counter() - start)
     return times
 
 
+def ratios(ours: list[float], theirs: list[float]) -> list[float]:
+    return [peer / own for own, peer in zip(ours, theirs, strict=True)]
+
+
 def speedup(ours: list[float], theirs: list[float]) -> str:
     """The median of the rounds' ratios, and their quartiles."""
-    ratios = [peer / own for own, peer in zip(ours, theirs, strict=True)]
-    low, middle, high = statistics.quantiles(ratios, n=4)
+    low, middle, high = statistics.quantiles(ratios(ours, theirs), n=4, method="inclusive")
     return f"{middle:.2f}x ({low:.2f} to {high:.2f})"
+
+
+def print_table(title: str, rows: list[dict[str, str]]) -> None:
+    """In Markdown, without the columns that are empty."""
+    columns = list(dict.fromkeys(name for row in rows for name, cell in row.items() if cell))
+    if not columns:
+        return
+    lines = [" | ".join(row.get(name, "") for name in columns) for row in rows]
+    print(f"### {title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    print(*(f"| {line} |" for line in lines), "", sep="\n", flush=True)
