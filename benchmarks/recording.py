@@ -5,6 +5,7 @@ dispatching, and making a tensor and its Python object. The rest includes ending
 """
 
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -47,7 +48,8 @@ def microseconds(op: Op, device: str, count: int) -> float:
 
 
 def main() -> None:
-    sizes = 200, 2_000, 8_000
+    warnings.filterwarnings("ignore", ".*keeps compiling")
+    sizes = 80, 800, 8_000
     dispatcher = microseconds(lambda x, _: torch.empty_like(x), "cpu", sizes[-1])
     print(f"Microseconds for each op, above the dispatcher's {dispatcher:.2f}:\n")
     print("| op |", " | ".join(f"{size} ops in a step" for size in sizes), "|")

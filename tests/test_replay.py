@@ -10,6 +10,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
@@ -239,6 +240,22 @@ def test_loading_a_state_dict_is_seen():
         return list(model.parameters())
 
     check(program, replays=5, rtol=1e-4, atol=1e-5)
+
+
+def test_a_transformers_model_replays_whatever_its_mask():
+    def program(device, decorate):
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=5)
+        model = transformers.GPT2Model(config).to(device).eval()
+        encode = decorate(torch.no_grad()(lambda batch: model(**batch, use_cache=False)))
+        results = []
+        for length in 4, 4, 4, 2, 3:
+            mask = (torch.arange(4) < length)[None].long()
+            batch = {"input_ids": torch.randint(5, (1, 4)), "attention_mask": mask}
+            results.append(encode({k: x.to(device) for k, x in batch.items()}).last_hidden_state)
+        return results
+
+    check(program, replays=2, rtol=1e-4, atol=1e-5)
 
 
 def unreplayable(device):

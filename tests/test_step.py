@@ -172,11 +172,11 @@ def test_other_ops_run_on_the_cpu_counted_and_warned_of_once():
     x = torch.randn(4, 4, dtype=torch.float64)
     with counting() as counts, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        results = [torch.special.zeta(x.to("xla").abs() + 2, 1.5).cpu() for _ in range(3)]
-    assert torch.equal(results[0], torch.special.zeta(x.abs() + 2, 1.5))
-    assert counts["fallbacks"] == {"aten::special_zeta": 3}
+        results = [(x.to("xla") - 2).unique().cpu() for _ in range(3)]
+    assert torch.equal(results[0], (x - 2).unique())
+    assert counts["fallbacks"] == {"aten::_unique2": 3}
     assert len(caught) == 1
-    assert "special_zeta at " + __file__ in str(caught[0].message)
+    assert "_unique2 at " + __file__ in str(caught[0].message)
 
 
 @pytest.mark.filterwarnings("ignore:.*ran on the CPU")

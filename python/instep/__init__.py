@@ -5,6 +5,7 @@ from instep import (
     _decompositions,
     _framework,
     _fused_optimizers,
+    _replay,
     _shard_gradients,
     _step,
     nn,
@@ -66,5 +67,6 @@ _framework.install()
 _fused_optimizers.install()
 _decompositions.install()
 _step.install()
+_replay.install()
 _shard_gradients.install()
 _backend.install()

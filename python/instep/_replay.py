@@ -15,8 +15,9 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as optimizer_hooks
 
 from instep import _capturable
+from instep._imports import after_import
 from instep._native import core
-from instep._parallel import reducers_of
+from instep._parallel import reducers_of, reductions_of
 from instep._sharded_state import states_of
 from instep._structure import map_leaves, move
 from instep._surroundings import Surroundings, is_plain, random_states
@@ -34,6 +35,16 @@ _GLOBAL_HOOKS = [
     for name, hooks in vars(home).items()
     if name.startswith("_global_") and isinstance(hooks, dict)
 ]
+
+
+def install() -> None:
+    after_import("transformers.utils.import_utils", _tell_transformers)
+
+
+def _tell_transformers(utilities: Any) -> None:
+    """Its models take no shortcuts that depend on their masks while a graph is being captured."""
+    if is_capturing := getattr(utilities, "is_cuda_stream_capturing", None):
+        utilities.is_cuda_stream_capturing = lambda: bool(_capturable.running()) or is_capturing()
 
 
 def step(function: Callable[P, T]) -> Callable[P, T]:
@@ -100,7 +111,7 @@ class _Arguments:
 
     def _describe(self, value: Any) -> Hashable:
         if is_plain(value):
-            return type(value), value
+            return type(value).__name__, value
         if isinstance(value, Tensor) and value.device.type == "xla" and not value.requires_grad:
             self.tensors.append(value)
             return Tensor
@@ -134,10 +145,11 @@ class _Reductions:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._reducers, self._states = reducers_of(tensors), states_of(tensors)
+        self._all = reductions_of(tensors)
 
     def are_held_back(self) -> bool:
         """By `no_sync`, now or in an earlier backward pass."""
-        for each in (*self._reducers, *self._states):
+        for each in self._all:
             if each.pause(False):
                 each.pause(True)
                 return True
@@ -184,7 +196,7 @@ class _Player:
         """A recording is for one offset, so `data[i : i + 8]` is passed as a copy."""
         copies = {}
         for i, tensor in enumerate(tensors):
-            place, offset = (i, tensor.untyped_storage().nbytes()), tensor.storage_offset()
+            place, offset = (i, tensor.untyped_storage().nbytes()), int(tensor.storage_offset())
             if offset and self._offsets.setdefault(place, offset) != offset:
                 self._moving.add(place)
             if place in self._moving:
@@ -259,6 +271,8 @@ class _Player:
         finally:
             capture.stop()
 
+        if capture.obstacle():
+            return result, capture.obstacle()
         leaves: list[Any] = []
         template = map_leaves(result, Tensor, functools.partial(_take_tensor, leaves))
         if any(tensor.grad_fn for tensor in leaves):
@@ -267,14 +281,14 @@ class _Player:
             leaves = [tensor.detach() for tensor in leaves]
             result = _fill(template, leaves)
         if change := surroundings.change():
-            return result, capture.obstacle() or f"changes {change}. Do that outside"
+            return result, f"changes {change}. Do that outside"
         if _Arguments(arguments.values).key != arguments.key:
             return result, "changes its arguments. Return what is new"
         if surroundings.has_iterator or random_states() != host_randomness:
             return result, "draws on the host, or from an iterator. Pass that as an argument"
         if _Arguments(template).objects:
             return result, "returns an object that is no tensor, number or container of them"
-        if not capture.obstacle() and capture.has_strays(leaves):
+        if capture.has_strays(leaves):
             gc.collect()
         if not (tape := capture.finish(leaves)):
             return result, capture.obstacle()

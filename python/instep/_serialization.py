@@ -26,6 +26,7 @@ def install() -> None:
         (UntypedStorage, "byteswap", _byteswap),
     ]:
         setattr(owner, name, _on_xla(replacement, getattr(owner, name)))
+    _refuse_shared_memory()
 
 
 def _on_xla(replacement: Any, original: Any) -> Any:
@@ -37,6 +38,20 @@ def _on_xla(replacement: Any, original: Any) -> Any:
         return original(self, *args, **kwargs)
 
     return method
+
+
+def _refuse_shared_memory() -> None:
+    """A data loader's worker collates into shared memory."""
+    new_shared: Any = UntypedStorage._new_shared
+
+    def checked(size: int, *, device: Any = "cpu") -> Any:
+        if torch.device(device).type == "xla":
+            raise RuntimeError(
+                "Processes cannot share an xla tensor. Keep a DataLoader's dataset on the CPU."
+            )
+        return new_shared(size, device=device)
+
+    UntypedStorage._new_shared = staticmethod(checked)  # type: ignore[method-assign]
 
 
 def _tag_storage(storage: Any) -> str | None:

@@ -5,6 +5,8 @@
 #include <set>
 #include <unordered_map>
 
+#include "instep/graph/advisor.h"
+
 namespace instep::device {
 namespace {
 
@@ -97,6 +99,7 @@ void Capture::note_read(const Storage& storage) {
     if (storage.made() >= device.capture->start_ && storage.written() == 0) return;
   }
   const Line line = host().user_line();
+  device.executor().advisor().excuse_reads(line);  // The obstacle will name it.
   const auto recording = device.executor().record();
   if (device.capture) {
     device.capture->give_up(text("needs a tensor's value on the host, at ", *line,

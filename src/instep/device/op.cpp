@@ -186,6 +186,7 @@ Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stac
     auto recording = device.executor().record();
     const PlanPtr plan = plan_for(arguments, storages, device, recording.step_count());
     if (!plan || !numbers_fit(*plan, arguments)) return Result::kRefused;
+    check_overlaps(*plan, arguments);
     if (plan->fragment && plan->exact_bytes && *plan->exact_bytes <= settings().host_bytes &&
         std::ranges::all_of(storages, &Storage::is_on_host)) {
       return Result::kBetterOnHost;
@@ -195,7 +196,6 @@ Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stac
     }
     if (plan->fragment && !plan->fragment->checks.empty() && !needs_line_) needs_line_ = true;
     if (line || !has_use_for_line()) {
-      check_overlaps(*plan, arguments);
       has_launched = starts_micro_batch(arguments, device, recording.step_count()) ||
                      starts_recomputation(device, recording) || recording.trace().is_full();
       if (has_launched) recording.launch();

@@ -1,5 +1,6 @@
 #include "instep/graph/engine.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <malloc.h>
@@ -22,13 +23,23 @@ pjrt::Client make_cpu_client(const std::string& plugin_path, int device_count) {
   return pjrt::Client(plugin, {{"cpu_device_count", int64_t{device_count}}});
 }
 
+int64_t core_count() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
 pjrt::CompileOptions compile_options(int device_count) {
   return {
       .partitions = device_count,
       .flags = {
           // Devices are partitions, since only among those can the all_to_all of different programs
-          // meet. Each program is already one device's share.
-          {"xla_disable_hlo_passes", std::string("spmd-partitioner")},
+          // meet. Each program is already one device's share. And barriers must last until
+          // XLA fuses ops and inserts copies.
+          {"xla_disable_hlo_passes", std::string("spmd-partitioner,cse_barrier_expander")},
+          // The newer emitters take twice the time and 130 MB more, for loops that are no faster.
+          {"xla_cpu_use_fusion_emitters", false},
+          // Each part costs time, and pays only if it has a core.
+          {"xla_cpu_parallel_codegen_split_count", std::min<int64_t>(core_count(), 32)},
           // A bf16 result must be rounded where eager PyTorch rounds it.
           {"xla_allow_excess_precision", false},
           // maximum and minimum must return NaN for NaN.
@@ -47,9 +58,7 @@ std::string describe_processor() {
       if (line.starts_with(field)) description += line;
     }
   }
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) description += text(CPU_COUNT(&cores));
-  return description;
+  return description + text(core_count());
 }
 
 std::string describe_toolchain(const pjrt::Plugin& plugin, const pjrt::CompileOptions& options) {
