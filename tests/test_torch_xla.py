@@ -63,6 +63,10 @@ def test_collectives(results):
         }
 
 
+def test_collectives_pass_through_torch_compile(results):
+    assert results["compiled"] == [[4, 5]] * 2
+
+
 def test_functions_keep_torch_xlas_derivatives(results):
     # Of all_gather, and of half the sum, the product and the maximum of 2 and 3.
     assert results["derivatives"] == [[10, 5, 15, 0], [21, 5.5, 11, 5.5]]
@@ -155,10 +159,15 @@ def test_a_spawned_replicas_failure_ends_the_run_under_its_own_ordinal(tmp_path)
     script = """
         import os, sys
         os.environ["PJRT_DEVICE"] = "TPU"
+        import torch.distributed as dist
         import torch_xla
         import torch_xla.core.xla_model as xm
 
+        dist.init_process_group("xla", init_method="xla://")
+
         def replica(index):
+            dist.init_process_group("xla", init_method="xla://")  # A fork must not inherit one.
+            dist.barrier()
             if index == 1:
                 sys.exit(7)
             xm.rendezvous("never")

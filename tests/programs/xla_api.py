@@ -88,6 +88,14 @@ def collectives():
     }
 
 
+def compiled():
+    @torch.compile(backend="openxla", fullgraph=True)
+    def step(x):
+        return xm.all_gather(x) + xm.all_reduce("sum", x)
+
+    return step(own(1.0)).tolist()
+
+
 def derivatives():
     def gradient(collective):
         x = own(2.0).requires_grad_()
@@ -221,7 +229,7 @@ def replica(index):
     torch.rand(1 << 20).sin()
     torch.set_num_threads(1)
     cases = place, tutorial_loop, collectives, derivatives, batch_norm, zero, sharded, random_state
-    record([*cases, mixed_precision, narrowing, metrics, one_at_a_time, refusals], index)
+    record([*cases, compiled, mixed_precision, narrowing, metrics, one_at_a_time, refusals], index)
 
 
 def before_spawn():
