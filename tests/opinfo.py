@@ -17,6 +17,8 @@ from instep._native import core
 from opinfo_checks import CHECKS, ENTRIES, KNOWN_FAILURES, Verdict, check_entry, prepare
 
 KINDS = ("compiled", "falls back", "raises", "wrong", "crashes")
+# For one entry. One that hangs counts as a crash.
+DEADLINE_SECONDS = 900
 
 
 def work(names, checks, options, pipe):
@@ -39,6 +41,8 @@ def verdicts(names, checks, options):
         theirs.close()
         try:
             while waiting:
+                if not ours.poll(DEADLINE_SECONDS):
+                    child.kill()
                 found = ours.recv()
                 yield waiting.popleft(), found
         except EOFError:
@@ -47,15 +51,17 @@ def verdicts(names, checks, options):
 
 
 def print_table(results, checks):
-    print(f"\n| Check | Entries | {' | '.join(map(str.capitalize, KINDS))} | Pass | No fallback |")
-    print("|---" * (len(KINDS) + 4) + "|")
+    heads = ["Check", "Entries", *map(str.capitalize, KINDS), "Types only", "Pass", "No fallback"]
+    print(f"\n| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     for check in checks:
-        counts = collections.Counter(found[check].kind for found in results if found[check])
-        if total := counts.total():
+        column = [found[check] for found in results if found[check]]
+        counts = collections.Counter(verdict.kind for verdict in column)
+        if total := len(column):
             passed = counts["compiled"] + counts["falls back"]
             cells = [check, total, *(counts[kind] for kind in KINDS)]
+            cells.append(sum(not verdict.has_values for verdict in column))
             cells += [f"{passed / total:.1%}", f"{counts['compiled'] / total:.1%}"]
-            print("| " + " | ".join(map(str, cells)) + " |")
+            print(f"| {' | '.join(map(str, cells))} |")
 
 
 def main():

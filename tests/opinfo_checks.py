@@ -36,6 +36,8 @@ TOLERANCES |= {torch.bfloat16: (1.6e-2, 1e-2), torch.float16: (2e-3, 1e-3)}
 class Verdict(NamedTuple):
     kind: str
     detail: str = ""
+    # False if its results are random or unspecified, so that only their types were compared.
+    has_values: bool = True
 
 
 def prepare():
@@ -75,7 +77,7 @@ def tensors_in(result):
 
 
 def forward(entry, args, kwargs):
-    return entry(*args, **kwargs)
+    return entry(*args, **kwargs), ()
 
 
 def backward(entry, args, kwargs):
@@ -90,7 +92,7 @@ def backward(entry, args, kwargs):
 
 
 def in_place(entry, args, kwargs):
-    return entry.inplace_variant(*args, **kwargs), args[0]
+    return entry.inplace_variant(*args, **kwargs), ()
 
 
 def into_out(entry, args, kwargs):
@@ -98,8 +100,8 @@ def into_out(entry, args, kwargs):
     result = entry(*args, **kwargs)
     # Some of the CPU's kernels get that wrong.
     outs = [y.new_zeros(*y.shape, 1 + y.is_xla)[..., 0] for y in tensors_in(result)]
-    del result
-    return entry(*args, **kwargs, out=outs[0] if len(outs) == 1 else tuple(outs)), outs
+    result = entry(*args, **kwargs, out=outs[0] if len(outs) == 1 else tuple(outs))
+    return result, [y is out for y, out in zip(tensors_in(result), outs, strict=True)]
 
 
 # For each, the dtype and the call.
@@ -151,7 +153,7 @@ def compare(entry, actual, expected, is_random, exact):
     assert len(actual) == len(expected), "the numbers of results differ"
     for i, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         if not isinstance(theirs, torch.Tensor):
-            assert is_random or ours == theirs or ours != ours, f"{ours} is not {theirs}"
+            assert is_random or ours == theirs or repr(ours) == repr(theirs), f"{ours} != {theirs}"
             continue
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), (
             f"result {i} is {ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
@@ -172,30 +174,26 @@ def compare(entry, actual, expected, is_random, exact):
             close(ours.double(), truth.to(theirs.dtype).double(), atol=max(atol, 2 * rounding))
 
 
-def with_ties_resolved(call):
+def with_ties_resolved(entry, result, args, kwargs):
     """Replaces each index with the value that it points to."""
+    if entry.name not in BREAK_TIES or isinstance(result, torch.Tensor) or args[0].dim() == 0:
+        return result
+    x, (values, indices) = args[0].detach(), result
+    given = args[2:] if entry.name in ("topk", "kthvalue") else args[1:]
+    dim = given[0] if given else kwargs.get("dim", -1)
+    index = indices if indices.dim() == x.dim() else indices.unsqueeze(dim)
+    return values, x.gather(dim, index).view(indices.shape)
 
-    def resolved(entry, args, kwargs):
-        if isinstance(entry, Resolver) or entry.name not in BREAK_TIES:
-            return call(entry, args, kwargs)
-        return call(Resolver(entry), args, kwargs)
 
-    return resolved
-
-
-class Resolver:
-    def __init__(self, entry):
-        self.entry = entry
-
-    def __call__(self, x, *args, **kwargs):
-        result = self.entry(x, *args, **kwargs)
-        if isinstance(result, torch.Tensor) or x.dim() == 0 or "out" in kwargs:
-            return result if "out" not in kwargs else result[0]
-        given = args[self.entry.name in ("topk", "kthvalue") :]
-        dim = given[0] if given else kwargs.get("dim", -1)
-        values, indices = result
-        index = indices if indices.dim() == x.dim() else indices.unsqueeze(dim)
-        return values, x.detach().gather(dim, index).view(indices.shape)
+def observe(call, entry, args, kwargs):
+    """All that a call does: its results, its arguments afterwards, and which of them alias."""
+    result, more = call(entry, args, kwargs)
+    inputs = [x for x in tensors_in((args, kwargs)) if x.layout == torch.strided]
+    dense = [y for y in tensors_in(result) if y.layout == torch.strided and y.numel()]
+    aliases = [torch._C._is_alias_of(y, x) for y in dense for x in inputs]
+    # A change of device is a copy on one of the two alone.
+    aliases *= entry.name not in ("to", "cpu")
+    return with_ties_resolved(entry, result, args, kwargs), more, inputs, aliases
 
 
 def widened(arguments):
@@ -208,32 +206,33 @@ def widened(arguments):
 
 
 def check_error(entry, call, arguments):
+    """None if the CPU does not raise."""
+    on_device = moved(entry, arguments, "xla")
     expected = attempt(call, entry, *arguments)
     if not isinstance(expected, Exception):
         return None
-    on_device = moved(entry, arguments, "xla")
     actual = attempt(call, entry, *on_device)
     if not isinstance(actual, Exception):
         # A mistake in the values shows at the read. An index raises IndexError, whatever the op.
-        actual = attempt(read, (actual, on_device))
+        actual = attempt(read, actual)
         if isinstance(actual, IndexError):
-            return None
+            return Verdict("compiled")
     if isinstance(actual, type(expected)):
-        return None
+        return Verdict("compiled")
     return Verdict("wrong", f"{type(actual).__name__} in place of {expected!r}"[:300])
 
 
 def check_entry(name, check, most=None):
     """None if the CPU runs no sample of that check."""
-    entry, call = ENTRIES[name], with_ties_resolved(CHECKS[check][1])
+    entry, call = ENTRIES[name], functools.partial(observe, CHECKS[check][1])
     torch.manual_seed(0)
     samples = list(enumerate(samples_of(entry, check)))
     if most is not None and len(samples) > most:
         samples = random.Random(name + check).sample(samples, most)
     calls = {i: ((s.input, *s.args), s.kwargs) for i, s in samples}
     if check == "errors":
-        faults = [check_error(entry, call, arguments) for arguments in calls.values()]
-        return next(filter(None, faults), Verdict("compiled")) if faults else None
+        found = [check_error(entry, call, arguments) for arguments in calls.values()]
+        return max(filter(None, found), key=lambda each: each.kind == "wrong", default=None)
 
     # All samples are recorded before any is read, so that they share one program.
     runs = []
@@ -254,6 +253,6 @@ def check_entry(name, check, most=None):
             compare(entry, actual, expected, is_random, lambda i=i: call(entry, *widened(calls[i])))
         except AssertionError as error:
             return Verdict("wrong", f"sample {i}: {' '.join(str(error).split())}"[:300])
-    if counts["fallbacks"]:
-        return Verdict("falls back", ", ".join(counts["fallbacks"]))
-    return Verdict("compiled") if runs else None
+    kind = "falls back" if counts["fallbacks"] else "compiled"
+    has_values = not entry.name.startswith(UNINITIALIZED) and not all(run[3] for run in runs)
+    return Verdict(kind, ", ".join(counts["fallbacks"]), has_values) if runs else None

@@ -108,9 +108,12 @@ def step(model, optimizer, batch):
     return loss.item()
 
 
-def relative_error(actual, expected):
-    squares = [(a.cpu() - e).square().sum() for a, e in zip(actual, expected, strict=True)]
-    return (sum(squares) / sum(e.square().sum() for e in expected)).sqrt().item()
+def assert_gradients_match(model, eager):
+    # A bias before a norm or a softmax has a gradient of zero, and so nothing but rounding.
+    noise = 1e-6 * torch.nn.utils.get_total_norm([p.grad for p in eager.parameters()])
+    for (name, actual), expected in zip(model.named_parameters(), eager.parameters(), strict=True):
+        error = (actual.grad.cpu() - expected.grad).norm()
+        assert error <= 1e-4 * expected.grad.norm() + noise, name
 
 
 @pytest.mark.parametrize("build", [bert, t5, llama, vit, resnet, lstm, unet])
@@ -125,8 +128,7 @@ def test_a_model_matches_eager_and_settles(build):
         assert loss == pytest.approx(step(eager, optimizers[1], batch), rel=1e-4)
         assert counts["fallbacks"] == {}
         if index == 0:
-            grads = [[p.grad for p in each.parameters()] for each in (model, eager)]
-            assert relative_error(*grads) < 1e-4
+            assert_gradients_match(model, eager)
     assert (counts["compilations"], counts["executions"]) == (0, 1)
     buffers = [[buffer.cpu() for buffer in each.buffers()] for each in (model, eager)]
     torch.testing.assert_close(*buffers, rtol=1e-4, atol=1e-4)

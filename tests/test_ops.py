@@ -162,6 +162,40 @@ def test_integer_ops_are_exact(dtype):
     assert counts["fallbacks"] == {}
 
 
+def test_edge_cases_are_exact():
+    def family(x):
+        powers = on(x, [2.0**i for i in range(-40, 40)])
+        image = x.view(1, 1, 4, 6)
+        F.channel_shuffle(image, 1).zero_()
+        return [
+            x, powers.log2(), powers.double().log2(), on(x, [1e3, 1e15], torch.float64).log10(),
+            *(F.interpolate(image, scale_factor=factor) for factor in (1.1, 2.1)),
+            F.interpolate(image, scale_factor=1.1, mode="bilinear", antialias=True),
+            torch.arange(2**60, 2**60 + 3, device=x.device), (x * 0 // -3).signbit(),
+            F.threshold(on(x, [0.1], torch.bfloat16), 0.1, 7), on(x, [3, -1, 2]) ** on(x, [70, -3, -1]),
+            torch.cholesky(torch.eye(2, device=x.device) * 4), *x.repeat(1, 800).topk(5),
+            torch.isin(on(x, range(0, 4000, 3)), on(x, range(0, 4000, 2))),
+        ]  # fmt: skip
+
+    x = torch.randn(4, 6)
+    with counting() as counts:
+        actual = [each.cpu() for each in family(x.to("xla"))]
+    torch.testing.assert_close(actual, family(x), rtol=0, atol=0)
+    assert counts["fallbacks"] == {}
+
+
+def test_the_bounds_of_a_draw_are_inputs():
+    def draw(bound):
+        x = torch.empty(99, device="xla").uniform_(-bound, bound)
+        return torch.cat([x, torch.randint(-bound, bound, (99,), device="xla")]).cpu()
+
+    draw(2)
+    with counting() as counts:
+        for bound in (3, 50, 1000):
+            assert bound / 2 < draw(bound).abs().max() <= bound
+    assert counts["compilations"] == 0
+
+
 def test_a_divisor_is_not_rounded_to_bfloat16():
     x = torch.randn(1000, dtype=torch.bfloat16)
     assert torch.equal((x.to("xla") / math.sqrt(96)).cpu(), x / math.sqrt(96))
@@ -232,6 +266,11 @@ def test_in_place_and_out_forms():
         lambda x: x.half().masked_fill(x > 0, -1e9),
         lambda x: x.bernoulli_(2.0),
         lambda x: x.normal_(0, -1),
+        lambda x: x.bernoulli_(math.nan),
+        lambda x: x.uniform_(0, math.inf),
+        lambda x: x.int().masked_fill(x > 0, -math.inf),
+        lambda x: x.long().fill_(1e30),
+        lambda x: x[0].trace(),
     ],
 )
 def test_mistakes_raise_eagers_error_at_once(mistake):
@@ -267,6 +306,8 @@ def test_an_index_out_of_range_raises_at_the_next_read(lookup, message):
     [
         (lambda x: x.long() // (x.long() - 1), "ZeroDivisionError"),
         (lambda x: F.binary_cross_entropy(x + 1, x), "input should be between 0 and 1"),
+        (lambda x: F.embedding_bag(on(x, [0, 1, 2]), x, on(x, [0, 3, 1])), "never fall"),
+        (lambda x: torch.special.legendre_polynomial_p(x, 1e12), "at most 100000"),
         (lambda x: torch.multinomial(x - 1, 1), "not all zero"),
         (lambda x: torch.linalg.svdvals(x / 0 * 0), "cannot take these values"),
     ],

@@ -46,7 +46,12 @@ def _decomposed(name: str, fallback: Any, keys: Any, /, *args: Any, **kwargs: An
     ]
     try:
         with torch._C._DisableAutocast():
-            return decomposition(*args, **kwargs)
+            result = decomposition(*args, **kwargs)
     except Exception:
-        pass  # The CPU computes what the decomposition cannot, or raises eager's own error.
-    return fallback.call_boxed(keys, *args, **kwargs)
+        result = None
+    if result is None:
+        # The CPU computes what the decomposition cannot, or raises eager's own error.
+        return fallback.call_boxed(keys, *args, **kwargs)
+    # With nothing to move, a decomposition may return a view, which these ops never do.
+    is_view = isinstance(args[0], torch.Tensor) and torch._C._is_alias_of(result, args[0])
+    return result.clone() if is_view else result

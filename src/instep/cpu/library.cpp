@@ -12,7 +12,7 @@ void library(const Kernel& kernel) {
   torch::jit::Stack stack = lower::decode_arguments(kernel.call.array("arguments"), kernel.inputs);
   try {
     lower::call_on_cpu(words("op"), words("overload"), stack);
-  } catch (const c10::Error&) {
+  } catch (const std::exception&) {
     for (const at::Tensor& output : kernel.outputs) output.zero_();
     return;
   }

@@ -37,7 +37,7 @@ inline Value take_along(Value x, int64_t dim, Value index) {
 // Ways to combine.
 inline Value replace(Value /*old*/, Value fresh) { return fresh; }
 inline Value add(Value a, Value b) { return a + b; }
-inline Value multiply(Value a, Value b) { return a * b; }
+inline Value product_of(Value a, Value b) { return a * b; }
 
 Value running_sum(Value x, int64_t dim);
 // Where each of `x` would go in its row of `sequence`: before its equals, or after them.

@@ -39,7 +39,7 @@ Value reinterpret(Value x, DType dtype, int64_t count) {
 }  // namespace
 
 Range range_of(DType dtype) {
-  if (dtype == DType::kBool || dtype == DType::kI64 || dtype == DType::kU64) return {};
+  if (dtype == DType::kBool || dtype == DType::kU64) return {.has_non_finite = true};
   if (is_integer(dtype)) {
     const double count = std::ldexp(1, 8 * static_cast<int>(byte_size(dtype)));
     return is_signed(dtype) ? Range{-count / 2, count / 2 - 1} : Range{0, count - 1};
@@ -48,7 +48,7 @@ Range range_of(DType dtype) {
   if (dtype == DType::kF64) largest = std::numeric_limits<double>::max();
   if (dtype == DType::kF16) largest = std::numeric_limits<c10::Half>::max();
   if (dtype == DType::kBF16) largest = std::numeric_limits<c10::BFloat16>::max();
-  return {-largest, largest};
+  return {-largest, largest, true};
 }
 
 Value Number::to(DType dtype, std::optional<Range> range) const {

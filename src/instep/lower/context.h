@@ -11,7 +11,7 @@ namespace instep::lower {
 
 class Context;
 
-// The finite numbers that convert to a dtype.
+// The numbers that convert to a dtype.
 Range range_of(hlo::DType dtype);
 
 // A Python number, or a tensor of rank 0 on the CPU.

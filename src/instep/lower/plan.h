@@ -28,12 +28,15 @@ struct Placement {
   bool offset_moves = false;
 };
 
-// Where a finite number may lie.
+// Where a number may lie.
 struct Range {
   double low = -std::numeric_limits<double>::infinity();
   double high = std::numeric_limits<double>::infinity();
+  bool has_non_finite = false;
 
-  bool admits(double x) const { return !std::isfinite(x) || (low <= x && x <= high); }
+  bool admits(double x) const {
+    return (low <= x && x <= high) || (has_non_finite && !std::isfinite(x));
+  }
 };
 
 // How to record an op with one signature.

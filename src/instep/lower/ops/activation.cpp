@@ -68,7 +68,7 @@ Value elu(Value x, Value alpha, Value scale, Value input_scale) {
 
 // A result does not tell the sign of its input if the slope is negative.
 Value slope_for(Value x, const Number& slope, bool is_result) {
-  return slope.to(x.dtype(), is_result ? Range{.low = 0} : Range{});
+  return slope.to(x.dtype(), is_result ? Range{.low = 0} : range_of(x.dtype()));
 }
 
 Value elu_backward(Value grad, const Number& slope, Value scale, Value input_scale, bool is_result,
@@ -163,7 +163,7 @@ INSTEP_DECLARE_LOWERING("gelu_backward",
                                pointwise_of(Promotion::kFloatOnly, gelu_backward)));
 INSTEP_POINTWISE("silu", kFloatOnly, [](Value x) { return x * logistic(x); });
 INSTEP_POINTWISE("silu_backward", kFloatOnly, silu_backward);
-INSTEP_POINTWISE("threshold", kExact, [](Value x, Value threshold, Value value) {
+INSTEP_POINTWISE("threshold", kArithmetic, [](Value x, Value threshold, Value value) {
   require(x.dtype() != DType::kBool, "a threshold of bools");
   return select(x <= threshold, value, x);
 });

@@ -27,11 +27,12 @@ Value subtract(Value a, Value b, const Number& alpha) {
 Value raised(Value base, Value exponent) {
   if (is_float(base.dtype())) return power(base, exponent);
   base = broadcast_to(base, broadcast_shapes(base.shape(), exponent.shape()));
-  const Values powers =
-      for_loop(integer_constant(context(), DType::kI64, 8 * byte_size(base.dtype())),
-               {full_like(base, 1), base, exponent}, [](Value /*bit*/, const Values& x) -> Values {
-                 return {x[0] * select(equal(x[2] & 1, 1), x[1], 1), x[1] * x[1], x[2] >> 1};
-               });
+  const Values powers = while_loop(
+      {full_like(base, 1), base, abs(exponent)},
+      [](const Values& x) { return reduce_max(x[2] > 0, dim_range(0, x[2].rank())); },
+      [](const Values& x) -> Values {
+        return {x[0] * select(equal(x[2] & 1, 1), x[1], 1), x[1] * x[1], x[2] >> 1};
+      });
   return select((exponent < 0) & not_equal(abs(base), 1), 0, powers[0]);
 }
 

@@ -36,7 +36,7 @@ Value log_cumsum_exp(Value x, int64_t dim) {
 }
 
 INSTEP_LOWER("cumsum", accumulate<add, 0>);
-INSTEP_LOWER("cumprod", accumulate<multiply, 1>);
+INSTEP_LOWER("cumprod", accumulate<product_of, 1>);
 INSTEP_LOWER("cummax", running_extreme<true>);
 INSTEP_LOWER("cummin", running_extreme<false>);
 INSTEP_LOWER("_logcumsumexp", log_cumsum_exp);

@@ -45,7 +45,8 @@ Value floor_divide(Value a, Value b) {
   const Value rest = a % b;
   const Value borrow = convert(needs_borrow(rest, b), a.dtype());
   if (!is_float(a.dtype())) return a / b - borrow;
-  return select(equal(b, 0), a / b, round_to_even(divide(a - rest, b) - borrow));
+  const Value whole = round_to_even(divide(a - rest, b) - borrow);
+  return select(equal(b, 0), a / b, select(equal(whole, 0), sign(a / b) * 0, whole));
 }
 
 Value divide_and_round(Value a, Value b, const std::string& mode) {

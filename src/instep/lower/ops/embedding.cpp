@@ -70,9 +70,11 @@ Values embedding_bag(Value weight, Value indices, Value offsets, bool scale_by_f
   const int64_t length = indices.count();
   const Value index = checked(indices, weight.size(0));
   const Value starts = as_indices(offsets);
-  context().check_values(select(equal(places(starts.shape(), 0), 0), equal(starts, 0),
-                                (starts >= 0) & (starts <= length)),
-                         "offsets must start at 0, and stay within the indices.");
+  const Value place = places(starts.shape(), 0);
+  context().check_values(
+      select(equal(place, 0), equal(starts, 0), starts >= take(starts, 0, place - 1)) &
+          (starts <= length),
+      "offsets must start at 0, never fall, and stay within the indices.");
   const Value bag_of = length == 0 ? index : running_sum(count_rows(starts, length), 0) - 1;
   const Value bag = select(equal(index, padding), -1, bag_of);
   const Value sizes = count_rows(bag, bags);
@@ -86,7 +88,8 @@ Values embedding_bag(Value weight, Value indices, Value offsets, bool scale_by_f
   if (mode == kMax) {
     const Value is_empty = unsqueeze(equal(sizes, 0), 1);
     result = put(broadcast_to(lowest(context(), rows.dtype()), shape), 0, bag, rows, maximum);
-    const Value wins = select(equal(rows, take(result, 0, bag)), places(rows.shape(), 0), length);
+    const Value wins =
+        select(equal(rows, take(result, 0, bag)) | is_nan(rows), places(rows.shape(), 0), length);
     const Value first = put(zeros(DType::kI64, shape) + length, 0, bag, wins, minimum);
     winners = length == 0 ? first : select(is_empty, 0, take(index, 0, first));
     result = select(is_empty, 0, result);

@@ -47,9 +47,11 @@ Value arange(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar
              std::optional<DType> dtype) {
   const bool is_whole = start.isIntegral(true) && end.isIntegral(true) && step.isIntegral(true);
   const DType result = dtype.value_or(is_whole ? DType::kI64 : default_float());
-  const double count = std::ceil((end.toDouble() - start.toDouble()) / step.toDouble());
-  require(std::isfinite(count) && (end.toDouble() - start.toDouble()) * step.toDouble() >= 0,
-          "an endless range");
+  // A long double holds every int64.
+  const long double span = is_whole ? static_cast<long double>(end.toLong()) - start.toLong()
+                                    : end.toDouble() - start.toDouble();
+  const double count = std::ceil(static_cast<double>(span) / step.toDouble());
+  require(std::isfinite(count) && span * step.toDouble() >= 0, "an endless range");
   require(result != DType::kBool && (is_whole || is_float(result)), "a range of ", result);
   const DType computed = is_whole ? DType::kI64 : DType::kF64;
   const Value index = iota(context(), {computed, {static_cast<int64_t>(count)}}, 0);

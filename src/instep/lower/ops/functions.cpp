@@ -18,6 +18,13 @@ Value times_log(Value x, Value y, Value logarithm) {
   return select(equal(x, 0) & ~is_nan(y), 0, x * logarithm);
 }
 
+// Exact at the base's powers, since programs take its floor.
+template <int kBase>
+Value logarithm(Value x) {
+  const Value y = log(x) / std::log(kBase);
+  return select(equal(power(kBase, round_to_even(y)), x), round_to_even(y), y);
+}
+
 Value hypot(Value a, Value b) {
   const Value large = maximum(abs(a), abs(b));
   const Value ratio = select(equal(large, 0), 0, minimum(abs(a), abs(b)) / large);
@@ -50,8 +57,8 @@ INSTEP_POINTWISE("exp", kToFloat, [](Value x) { return exp(x); });
 INSTEP_POINTWISE("exp2", kToFloat, [](Value x) { return power(2, x); });
 INSTEP_POINTWISE("expm1", kToFloat, [](Value x) { return expm1(x); });
 INSTEP_POINTWISE("log", kToFloat, [](Value x) { return log(x); });
-INSTEP_POINTWISE("log2", kToFloat, [](Value x) { return log(x) * std::numbers::log2e; });
-INSTEP_POINTWISE("log10", kToFloat, [](Value x) { return log(x) * std::numbers::log10e; });
+INSTEP_POINTWISE("log2", kToFloat, logarithm<2>);
+INSTEP_POINTWISE("log10", kToFloat, logarithm<10>);
 INSTEP_POINTWISE("log1p", kToFloat, [](Value x) { return log1p(x); });
 INSTEP_POINTWISE("logaddexp", kFloatOnly, log_add_exp);
 INSTEP_POINTWISE("logaddexp2", kFloatOnly, [](Value a, Value b) {

@@ -2,6 +2,8 @@
 // factorizations and the rarer special functions, for the most part. On the CPU platform, the
 // program calls PyTorch's own kernel, so the step goes on. Elsewhere they fall back.
 
+#include "instep/lower/ops/library.h"
+
 #include <algorithm>
 #include <array>
 
@@ -14,13 +16,15 @@
 namespace instep::lower {
 namespace {
 
-// Running the op on tensors of ones checks its arguments as eager does, and shows its results.
+// Running the op on harmless tensors checks its arguments as eager does, and shows its results.
 torch::jit::Stack rehearse(const Arguments& arguments) {
   torch::jit::Stack stack(arguments.values.begin(), arguments.values.end());
   for (c10::IValue& value : stack) {
     if (!value.isTensor() || !value.toTensor().defined()) continue;
     require(value.toTensor().is_xla(), "a tensor on the CPU");
-    value = at::ones(value.toTensor().sizes(), value.toTensor().scalar_type());
+    const at::Tensor sample = at::ones(value.toTensor().sizes(), value.toTensor().scalar_type());
+    if (sample.dim() >= 2 && sample.is_floating_point()) sample.diagonal(0, -2, -1).fill_(2);
+    value = sample;
   }
   try {
     call_on_cpu(arguments.schema.name(), arguments.schema.overload_name(), stack);
@@ -29,6 +33,8 @@ torch::jit::Stack rehearse(const Arguments& arguments) {
   }
   return stack;
 }
+
+}  // namespace
 
 Values call_library(Context& context) {
   require(context.target().has_cpu_kernels, "no kernels on this platform");
@@ -65,6 +71,8 @@ Values call_library(Context& context) {
   }
   return outputs;
 }
+
+namespace {
 
 // clang-format off
 constexpr std::array kOps{

@@ -1,4 +1,4 @@
-// The fused optimizers and the gradient scaler. The device calls an op that writes to lists once
+// The fused optimizers. The device calls an op that writes to lists once
 // for each position, so each list here has one tensor, or none if the op has no use for it.
 
 #include "instep/lower/kernel.h"
@@ -46,6 +46,11 @@ class Update {
   Value narrowed(Value coefficient) const { return convert(coefficient, weight.dtype()); }
   Value operator[](const Number& number) const { return number.to(weight.dtype()); }
 
+  // No decay must leave an infinite weight out.
+  Value decayed(const Number& decay) const {
+    return select(equal((*this)[decay], 0), grad, grad + (*this)[decay] * weight);
+  }
+
   void store(const Values& list, Value value) const {
     const Value old = only(list);
     require(old.type() == type_, "the state does not match");
@@ -82,7 +87,7 @@ Values adam(const Values& weights, const Values& grads, const Values& means, con
   if (kDecoupled) {
     x.weight = x.weight * x.narrowed(1 - rate * decay.to(DType::kF64));
   } else {
-    x.grad = x.grad + x[decay] * x.weight;
+    x.grad = x.decayed(decay);
   }
   const Value share1 = x.narrowed(1 - beta1.to(DType::kF64));
   const Value share2 = x.narrowed(1 - beta2.to(DType::kF64));
@@ -104,7 +109,7 @@ Values sgd(const Values& weights, const Values& grads, const Values& velocities,
            const Number& decay, const Number& momentum, Rate rate, const Number& dampening,
            bool nesterov, bool maximize, bool is_first_step, Value grad_scale, Value found_inf) {
   const Update x(weights, grads, maximize, grad_scale, found_inf);
-  Value direction = x.grad + x[decay] * x.weight;
+  Value direction = x.decayed(decay);
   if (!velocities.empty()) {
     const Value velocity =
         is_first_step ? direction
@@ -120,34 +125,13 @@ Values adagrad(const Values& weights, const Values& grads, const Values& sums, c
                Rate rate, const Number& rate_decay, const Number& decay, const Number& epsilon,
                bool maximize, Value grad_scale, Value found_inf) {
   const Update x(weights, grads, maximize, grad_scale, found_inf);
-  const Value grad = x.grad + x[decay] * x.weight;
+  const Value grad = x.decayed(decay);
   const Value sum = widened(only(sums)) + grad * grad;
   const Value step = x.narrowed(reshape(only(steps), {}));
   const Value size = x.narrowed(rate) / (1 + (step - 1) * x[rate_decay]);
   x.store(sums, sum);
   x.store(weights, x.weight - size * grad / (sqrt(sum) + x[epsilon]));
   return {};
-}
-
-Value is_finite(Value x) { return abs(x) < highest(context(), x.dtype()); }
-
-Values unscale(const Values& grads, Value found_inf, Value inverse_scale) {
-  const Value grad = widened(only(grads));
-  require_float(grad);
-  const Value is_sound = reduce_min(is_finite(grad), dim_range(0, grad.rank()));
-  context().update(found_inf, select(is_sound, found_inf, 1));
-  context().update(only(grads), grad * convert(reshape(inverse_scale, {}), grad.dtype()));
-  return {};
-}
-
-Value update_scale(Value scale, Value streak, Value found_inf, const Number& growth,
-                   const Number& backoff, int64_t interval) {
-  const Value overflowed = not_equal(reshape(found_inf, {}), 0);
-  const Value is_due = equal(streak + 1, interval);
-  context().update(streak, select(overflowed | is_due, 0, streak + 1));
-  const Value grown = scale * growth.to(scale.dtype());
-  return select(overflowed, scale * backoff.to(scale.dtype()),
-                select(reshape(is_due, {}) & is_finite(grown), grown, scale));
 }
 
 INSTEP_LOWER("_fused_adam_", adam<false>);
@@ -158,8 +142,6 @@ INSTEP_LOWER("_fused_sgd_", sgd);
 INSTEP_LOWER("_fused_sgd_.tensor_lr", sgd);
 INSTEP_LOWER("_fused_adagrad_", adagrad);
 INSTEP_LOWER("_fused_adagrad_.tensor_lr", adagrad);
-INSTEP_LOWER("_amp_foreach_non_finite_check_and_unscale_", unscale);
-INSTEP_LOWER("_amp_update_scale_", update_scale);
 
 }  // namespace
 }  // namespace instep::lower

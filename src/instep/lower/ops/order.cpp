@@ -3,10 +3,17 @@
 #include "instep/hlo/sort.h"
 #include "instep/hlo/window.h"
 #include "instep/lower/arrays.h"
+#include "instep/lower/ops/library.h"
 #include "instep/lower/pointwise.h"
 
 namespace instep::lower {
 namespace {
+
+// On the CPU, XLA sorts everything to pick a few, and compares all pairs to find some.
+bool prefers_library(int64_t work) {
+  constexpr int64_t kLeastWork = 16'384;
+  return context().target().has_cpu_kernels && work >= kLeastWork;
+}
 
 Value ascends(Value a, Value b) { return (a < b) | (is_nan(b) & ~is_nan(a)); }
 Value descends(Value a, Value b) { return ascends(b, a); }
@@ -61,6 +68,7 @@ Values sort_stable(Value x, std::optional<bool> /*stable*/, int64_t dim, bool de
 
 Values top(Value x, int64_t count, int64_t dim, bool largest) {
   require_numbers(x);
+  if (prefers_library(x.count())) return call_library(context());
   return Sorted(x, dim, largest).first(x.rank() == 0 && count == 0 ? 1 : count);
 }
 
@@ -135,6 +143,7 @@ Value as_tensor(const Number& number) { return number.to(dtype_of(number.type())
 Value is_in(Value x, Value set, bool /*is_unique*/, bool invert) {
   require_numbers(x);
   require_numbers(set);
+  if (prefers_library(x.count() * (set.count() / 64))) return call_library(context())[0];
   const Value matches = equal(unsqueeze(promoted(x, set), x.rank()), flatten(promoted(set, x)));
   const Value found = reduce_max(matches, {x.rank()});
   return invert ? ~found : found;

@@ -6,13 +6,18 @@
 namespace instep::lower {
 namespace {
 
+// Each degree is one round of a loop.
+constexpr int kHighestDegree = 100'000;
+
 // The polynomial of degree k + 1, from those of degrees k and k - 1.
 using Recurrence = Value (*)(Value x, Value k, Value last, Value before);
 
 // `linear` is the polynomial of degree 1. A negative degree gives zero.
 Value evaluate(Value x, Value n, Value linear, Recurrence next) {
   const Shape shape = broadcast_shapes(x.shape(), n.shape());
-  const Value degree = broadcast_to(convert(n, DType::kI64), shape);
+  context().check_values(~(n > kHighestDegree),
+                         text("the degree must be at most ", kHighestDegree, "."));
+  const Value degree = broadcast_to(convert(clamp(n, -1, kHighestDegree), DType::kI64), shape);
   linear = broadcast_to(linear, shape);
   const Values state = for_loop(
       reduce_max(degree, dim_range(0, degree.rank())), {full_like(linear, 1), linear, x, degree},

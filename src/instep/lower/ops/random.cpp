@@ -30,10 +30,15 @@ Value unit_uniform(DType dtype, const Shape& shape) {
   return convert(whole, arithmetic_dtype(dtype)) * std::ldexp(1.0, -digits);
 }
 
-Value uniform(Value x, double low, double high) {
-  require(low <= high, "an empty range");
-  const Value drawn = convert(low + unit_uniform(x.dtype(), x.shape()) * (high - low), x.dtype());
-  return select(drawn < high, drawn, low);  // Rounding may have reached the open end.
+Value uniform(Value x, const Number& from, const Number& to) {
+  const Value unit = unit_uniform(x.dtype(), x.shape());
+  const Range finite{range_of(x.dtype()).low, range_of(x.dtype()).high};
+  const Value low = from.to(unit.dtype(), finite);
+  const Value high = to.to(unit.dtype(), finite);
+  context().check_values(low <= high, "uniform_ expects from <= to.");
+  const Value drawn = convert(low + unit * (high - low), x.dtype());
+  // Rounding may have reached the open end.
+  return select(drawn < convert(high, x.dtype()), drawn, convert(low, x.dtype()));
 }
 
 // Box and Muller's transform.
@@ -120,21 +125,18 @@ int64_t largest_whole(DType dtype) {
                                : static_cast<int64_t>(range_of(dtype).high);
 }
 
-// In [low, high].
-Value integers(Value x, int64_t low, int64_t high) {
+// From `start`, or else zero, to below `end`, or else to the largest.
+Value integers(Value x, const std::optional<Number>& start, const std::optional<Number>& end) {
   const int64_t most = largest_whole(x.dtype());
-  const bool has_sign = is_signed(x.dtype()) || is_float(x.dtype());
-  require(low <= high && high <= most && low >= (has_sign ? -most - 1 : 0), "a wrong range");
-  const auto span = static_cast<int64_t>(static_cast<uint64_t>(high) - low + 1);
-  Value bits = draw_bits({DType::kU64, x.shape()});
-  if (span != 0) bits = bits % integer_constant(context(), DType::kU64, span);
-  return convert(bitcast(bits, DType::kI64) + integer_constant(context(), DType::kI64, low),
-                 x.dtype());
-}
-
-Value integers_below(Value x, int64_t low, std::optional<int64_t> end) {
-  require(!end || low < *end, "an empty range");
-  return integers(x, low, end ? *end - 1 : largest_whole(x.dtype()));
+  const auto top = static_cast<double>(most) + 1;
+  const Range range{is_signed(x.dtype()) || is_float(x.dtype()) ? -top : 0, top};
+  const Value low = start ? start->to(DType::kI64, range) : zeros(DType::kI64, {});
+  const Value high =
+      end ? end->to(DType::kI64, range) - 1 : integer_constant(context(), DType::kI64, most);
+  context().check_values(low <= high, "random_ expects 'from' to be less than 'to'.");
+  // The span of all int64 wraps to zero, and XLA's remainder by zero leaves the bits whole.
+  const Value offset = draw_bits({DType::kU64, x.shape()}) % bitcast(high - low + 1, DType::kU64);
+  return convert(bitcast(offset, DType::kI64) + low, x.dtype());
 }
 
 Value permutation(int64_t count, std::optional<DType> dtype) {
@@ -197,9 +199,9 @@ INSTEP_LOWER("bernoulli_.float", bernoulli);
 INSTEP_LOWER("bernoulli_.Tensor", bernoulli_of);
 INSTEP_LOWER("native_dropout", dropout);
 INSTEP_LOWER("native_dropout_backward", dropout_backward);
-INSTEP_LOWER("random_.from", integers_below);
-INSTEP_LOWER("random_.to", [](Value x, int64_t end) { return integers_below(x, 0, end); });
-INSTEP_LOWER("random_", [](Value x) { return integers_below(x, 0, {}); });
+INSTEP_LOWER("random_.from", integers);
+INSTEP_LOWER("random_.to", [](Value x, const Number& end) { return integers(x, {}, end); });
+INSTEP_LOWER("random_", [](Value x) { return integers(x, {}, {}); });
 INSTEP_LOWER("randperm", permutation);
 INSTEP_LOWER("randperm.generator",
              [](int64_t count, const c10::IValue& /*generator*/, std::optional<DType> dtype) {

@@ -2,6 +2,7 @@
 // weighted sums of the input's slices, so its backward pass is the same table read the other way.
 
 #include <cmath>
+#include <numeric>
 
 #include "instep/lower/arrays.h"
 #include "instep/lower/ops/adaptive_windows.h"
@@ -68,6 +69,7 @@ Taps cubic(const Axis& axis) {
 // When shrinking, the kernel widens to cover every slice.
 template <int kReach>
 Taps antialiased(const Axis& axis) {
+  if (axis.from == axis.to) return {places({axis.to}, 0)};
   const double stretch = std::max(axis.step(), 1.0);
   const double reach = kReach * stretch;
   const int64_t width = 2 * static_cast<int64_t>(std::ceil(reach)) + 1;
@@ -126,13 +128,21 @@ std::vector<Taps> upsampling(Filter filter, const Shape& input, const Shape& siz
                              DType dtype) {
   require(sizes.size() == rank && input.size() == rank + 2 && input[1] > 0, "a wrong rank");
   const auto tail = context().arguments().values.last(rank + 1);
+  // Eager has a kernel of its own for these, which ignores the factor if a size stays or doubles.
+  const bool has_shortcut =
+      filter == nearest && rank > 1 &&
+      (std::reduce(sizes.begin(), sizes.end()) <= 128 ||
+       (input[1] > 3 && context().arguments().tensors[0]->suggest_memory_format() !=
+                            c10::MemoryFormat::Contiguous));
   std::vector<Taps> all;
   for (size_t i = 0; i < rank; ++i) {
     require(input[i + 2] > 0 && sizes[i] > 0, "an empty image");
+    const bool is_whole =
+        has_shortcut && (sizes[i] == input[i + 2] || sizes[i] == 2 * input[i + 2]);
     all.push_back(filter({.from = input[i + 2],
                           .to = sizes[i],
                           .dtype = dtype == DType::kF64 ? dtype : DType::kF32,
-                          .factor = tail[i + 1].toOptional<double>(),
+                          .factor = is_whole ? std::nullopt : tail[i + 1].toOptional<double>(),
                           .aligns_corners = tail[0].isBool() && tail[0].toBool()}));
   }
   return all;

@@ -13,27 +13,27 @@ Value floor_quotient(Value total, Value count) {
   return total / count - convert(total % count < 0, total.dtype());
 }
 
-Value reduce_into(Value x, Value updates, const Writer& write, const std::string& how,
-                  bool include_self) {
-  require_same_dtype({x, updates});
+// `how` is a reduction, or empty to overwrite.
+Value write_into(Value x, Value updates, const Writer& write, const std::string& how,
+                 bool include_self) {
+  if (how.empty()) return write(x, updates, replace);
   const DType dtype = x.dtype();
   x = widened(x);
   updates = widened(updates);
-  const auto reduced = [&](Value identity, const Combine& combine) {
+  const auto combined = [&](Value identity, const Combine& combine) {
     if (!include_self) x = write(x, broadcast_to(identity, updates.shape()), replace);
     return write(x, updates, combine);
   };
-  if (how == "prod") return convert(reduced(scalar_like(x, 1), multiply), dtype);
-  if (how == "amax") return convert(reduced(lowest(context(), x.dtype()), maximum), dtype);
-  if (how == "amin") return convert(reduced(highest(context(), x.dtype()), minimum), dtype);
-  const Value total = reduced(scalar_like(x, 0), add);
+  if (how == "prod") return convert(combined(scalar_like(x, 1), product_of), dtype);
+  if (how == "amax") return convert(combined(lowest(context(), x.dtype()), maximum), dtype);
+  if (how == "amin") return convert(combined(highest(context(), x.dtype()), minimum), dtype);
+  const Value total = combined(scalar_like(x, 0), add);
   if (how == "sum") return convert(total, dtype);
   require(how == "mean", "an unknown reduction");
   const Value count = write(full_like(x, include_self ? 1 : 0), full_like(updates, 1), add);
   return convert(floor_quotient(total, maximum(count, 1)), dtype);
 }
 
-// `how` is a reduction, or empty to overwrite.
 Value scatter_along(Value self, int64_t dim, Value index, Value source, const std::string& how,
                     bool include_self) {
   require_same_dtype({self, source});
@@ -50,9 +50,7 @@ Value scatter_along(Value self, int64_t dim, Value index, Value source, const st
   const Writer write = [&](Value array, Value updates, const Combine& combine) {
     return scatter(array, where, updates, combine);
   };
-  return reshape(
-      how.empty() ? write(x, source, replace) : reduce_into(x, source, write, how, include_self),
-      self.shape());
+  return reshape(write_into(x, source, write, how, include_self), self.shape());
 }
 
 Value scatter_with(Value x, int64_t dim, Value index, Value source, const std::string& how) {
@@ -75,9 +73,7 @@ Value write_slices(Value self, int64_t dim, Value index, Value source, const std
     return put(array, dim, index, updates, combine);
   };
   source = at_least_1d(source);
-  return reshape(
-      how.empty() ? write(x, source, replace) : reduce_into(x, source, write, how, include_self),
-      self.shape());
+  return reshape(write_into(x, source, write, how, include_self), self.shape());
 }
 
 Value index_add(Value x, int64_t dim, Value index, Value source, const Number& alpha) {
