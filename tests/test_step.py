@@ -143,6 +143,16 @@ def test_a_chain_of_100_000_ops_is_cut_into_a_few_programs_that_repeat():
     assert counts["compilations"] <= 2
 
 
+@pytest.mark.parametrize("names", ["exp tanh log rsqrt sigmoid sin cos expm1 atan", "erf", "tan"])
+def test_bits_are_the_same_in_a_step_that_repeats_its_ops(names):
+    """Such a step is compiled by other emitters."""
+    x = y = torch.rand(999).to("xla")
+    alone = torch.stack([getattr(x, name)() for name in names.split()]).cpu()
+    for _ in range(200):
+        y = -y
+    assert torch.equal(torch.stack([getattr(y, name)() for name in names.split()]).cpu(), alone)
+
+
 def test_a_loop_that_never_syncs_has_bounded_memory():
     total, batch = torch.zeros((), device="xla"), torch.ones(1 << 23)
     torch.xla.synchronize()

@@ -92,11 +92,13 @@ Difference difference(const Program& now, const Program& before) {
     if (call != now.calls.end()) culprit = same_calls;
     found = {.description = text("a step of ", now.calls.size(), " ops, was ", before.calls.size()),
              .cure = kRepeatTheOps};
-  } else if ((culprit = first_with_other_tensors(now, before))) {
-    found = {.description = text(now.calls[*culprit]->op, " takes other tensors than it did"),
+  } else if (const auto rewired = first_with_other_tensors(now, before)) {
+    culprit = rewired;
+    found = {.description = text(now.calls[*rewired]->op, " takes other tensors than it did"),
              .cure = kRepeatTheOps};
-  } else if ((culprit = first_with_other_holders(now, before))) {
-    found = {.description = text("other tensors are still held around ", now.calls[*culprit]->op),
+  } else if (const auto held = first_with_other_holders(now, before)) {
+    culprit = held;
+    found = {.description = text("other tensors are still held around ", now.calls[*held]->op),
              .cure = "keep the same results, and the same copies, past the end of each step"};
   }
   if (culprit) found.line = now.lines[*culprit];

@@ -36,8 +36,6 @@ pjrt::CompileOptions compile_options(int device_count) {
           // meet. Each program is already one device's share. And barriers must last until
           // XLA fuses ops and inserts copies.
           {"xla_disable_hlo_passes", std::string("spmd-partitioner,cse_barrier_expander")},
-          // The newer emitters take twice the time and 130 MB more, for loops that are no faster.
-          {"xla_cpu_use_fusion_emitters", false},
           // Each part costs time, and pays only if it has a core.
           {"xla_cpu_parallel_codegen_split_count", std::min<int64_t>(core_count(), 32)},
           // A bf16 result must be rounded where eager PyTorch rounds it.
@@ -47,6 +45,29 @@ pjrt::CompileOptions compile_options(int device_count) {
           // This order keeps far more temporaries alive at once.
           {"xla_cpu_enable_concurrency_optimized_scheduler", false},
       }};
+}
+
+// XLA's newer emitters take three times as long for a loop, and 130 MB more, and the loop is no
+// faster. But they compile a loop that repeats only once, unless it takes numbers.
+bool suits_newer_emitters(const Program& program) {
+  constexpr size_t kCostOfNewer = 3;
+  constexpr size_t kCostOfStarting = 64;
+  size_t loops = 0;
+  size_t with_numbers = 0;
+  std::unordered_set<int64_t> distinct;
+  for (const FragmentPtr& call : program.calls) {
+    const auto has = [&](const char* op) { return call->definition.find(op) != std::string::npos; };
+    // The two round these differently, and bits must not depend on where steps end.
+    if (has("chlo.erf") || has("stablehlo.tan\"")) return false;
+    if (has("custom_call")) continue;
+    ++loops;
+    if (std::ranges::count(call->parameters, Parameter::Kind::kNumber, &Parameter::kind) > 0) {
+      ++with_numbers;
+    } else {
+      distinct.insert(call->id);
+    }
+  }
+  return kCostOfStarting + kCostOfNewer * (with_numbers + distinct.size()) < loops;
 }
 
 // The CPU plugin compiles for this processor's features, and splits loops among its cores.
@@ -111,7 +132,9 @@ const pjrt::Executable& Engine::executable(Compiled& compiled, const Program& pr
 
 pjrt::Executable Engine::build(const Program& program) const {
   const std::string module = program.print();
-  if (!disk_.enabled()) return client_.compile(module, options_);
+  pjrt::CompileOptions options = options_;
+  options.flags["xla_cpu_use_fusion_emitters"] = suits_newer_emitters(program);
+  if (!disk_.enabled()) return client_.compile(module, options);
   std::optional<pjrt::Executable> executable;
   disk_.visit(
       toolchain_ + module,
@@ -124,14 +147,14 @@ pjrt::Executable Engine::build(const Program& program) const {
         }
       },
       [&] {
-        executable = client_.compile(module, options_);
+        executable = client_.compile(module, options);
         try {
           return executable->serialize();
         } catch (const pjrt::Error&) {
           return std::string();  // Some programs do not serialize; they still run.
         }
       });
-  return executable ? *std::move(executable) : client_.compile(module, options_);
+  return executable ? *std::move(executable) : client_.compile(module, options);
 }
 
 }  // namespace instep::graph
