@@ -26,8 +26,8 @@ template <int64_t kRank>
 Value multiply_add(Value addend, Value a, Value b, const Number& beta, const Number& alpha) {
   require(a.rank() == kRank, "expected rank ", kRank);
   if (beta.constant() == 1 && alpha.constant() == 1) return product(a, b, addend);
-  require_same_dtype({a, addend});
-  const Value plain = widened(product(a, b));
+  require_same_dtype({a, b, addend});
+  const Value plain = product(widened(a), widened(b));  // So that the sum is rounded once.
   const Value weight = beta.to(plain.dtype());
   // A beta of zero ignores the addend, NaN and all.
   const Value term =
