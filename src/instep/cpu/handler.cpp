@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <mutex>
 #include <sched.h>
 
@@ -64,6 +65,14 @@ struct SharedLoop {
       finished.notify_one();
     }
   }
+
+  // The others started a little later and will end soon, and a thread that sleeps is slow to wake.
+  void wait() const {
+    constexpr std::chrono::microseconds kPatience(200);
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    while (finished < ranges && std::chrono::steady_clock::now() < deadline) sched_yield();
+    for (int64_t done = finished; done < ranges; done = finished) finished.wait(done);
+  }
 };
 
 thread_local void (*invoked)(const Invocation&) = nullptr;
@@ -98,8 +107,7 @@ void Invocation::parallel_for(int64_t count, int64_t grain, const Work& work) co
   loop->ranges = ranges;
   for (int64_t i = 1; i < ranges; ++i) pool_.Schedule([loop] { loop->help(); });
   loop->help();
-  for (int64_t done = loop->finished; done < ranges; done = loop->finished)
-    loop->finished.wait(done);
+  loop->wait();
   if (loop->failure) std::rethrow_exception(loop->failure);
 }
 

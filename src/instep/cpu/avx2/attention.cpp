@@ -138,6 +138,12 @@ void attend_backward(const Head& head, const Source& output, const float* log_su
     const int64_t height = std::min(kBlockHeight, output.height() - first);
     const Panels queries(head.query.with_rows(first, height));
     const Panels output_grads(grads.output.with_rows(first, height));
+    // Each query's mean of its weights' gradients. In a loop of their own, the cache misses
+    // overlap.
+    std::array<float, kBlockHeight> expected;
+    for (int64_t i = 0; i < height; ++i) {
+      expected[i] = dot(grads.output.row(first + i), output.row(first + i), output.width());
+    }
     for (int64_t top = first; top < first + height; top += kTileHeight) {
       const int64_t count = std::min(kTileHeight, output.height() - top);
       const int64_t seen = keys_seen(head, top + count);
@@ -146,10 +152,9 @@ void attend_backward(const Head& head, const Source& output, const float* log_su
       turned_keys.multiply_into(strip, head.query.with_rows(top, count));
       turned_values.multiply_into(strip_grads, grads.output.with_rows(top, count));
       for (int64_t i = 0; i < count; ++i) {
-        const float expected = dot(grads.output.row(top + i), output.row(top + i), output.width());
         finish_scores(head, top + i, strip.row(i), seen);
         differentiate_softmax(strip.row(i), strip_grads.row(i), seen, log_sum_exp[top + i],
-                              expected, head.scale);
+                              expected[top + i - first], head.scale);
       }
       keys.multiply_into(grads.query.with_rows(top, count), strip_grads.with_columns(0, seen));
     }
