@@ -1,5 +1,6 @@
 """Starts each contender in a process of its own, in the environment that it needs."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -111,6 +112,11 @@ class Contender:
     def train(self, steps: int) -> dict[str, float]:
         print(steps, file=self._process.stdin, flush=True)
         return self.reply()
+
+    def move_to(self, cores: list[int]) -> None:
+        for thread in Path(f"/proc/{self._process.pid}/task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), cores)
 
     def close(self) -> None:
         self._process.kill()

@@ -2,12 +2,15 @@
 
 import argparse
 import contextlib
+import itertools
 import math
 import os
 import statistics
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from collections.abc import Container
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -36,6 +39,10 @@ class Race:
     finished: dict[str, Reply] = field(default_factory=dict)
     times: Times = field(default_factory=dict)
 
+    def __str__(self) -> str:
+        times = "; ".join(f"{name} {self.milliseconds(name):.1f}" for name in self.times)
+        return f"{self.model}, cores: {self.cores}, ms: {times}"
+
     def milliseconds(self, name: str) -> float:
         return 1e3 * statistics.median(self.times[name]) / STEPS_IN_A_ROUND[self.model]
 
@@ -48,14 +55,31 @@ class Race:
         return statistics.median(ratios(self.times[name], self.times[peer]))
 
 
-def start(stack: contextlib.ExitStack, names: list[str], model: str, setup: Setup) -> list:
-    """Builds the models at the same time, since that is not measured."""
-    contenders = [
-        stack.enter_context(contextlib.closing(Contender(n, model, setup))) for n in names
-    ]
+def start(
+    stack: contextlib.ExitStack, names: list[str], model: str, setup: Setup
+) -> list[Contender]:
+    """Builds the models at the same time, each on as many cores as it will race on."""
+    cores = itertools.cycle(sorted(os.sched_getaffinity(0)))
+    contenders = []
+    for name in names:
+        elsewhere = replace(setup, cores=[next(cores) for _ in setup.cores])
+        contenders.append(Contender(name, model, elsewhere))
+        stack.callback(contenders[-1].close)
     for contender in contenders:
         contender.reply()
     return contenders
+
+
+def first_steps(
+    contenders: list[Contender], timed: Container[str], setup: Setup
+) -> dict[str, Reply]:
+    """The contenders whose start is not timed compile at the same time."""
+    untimed = [each for each in contenders if each.name not in timed]
+    with ThreadPoolExecutor(len(contenders)) as pool:
+        replies = dict(pool.map(lambda each: (each.name, each.train(3)), untimed))
+    for each in contenders:
+        each.move_to(setup.cores)
+    return replies | {each.name: each.train(3) for each in contenders if each.name in timed}
 
 
 def check_losses(race: Race) -> None:
@@ -65,16 +89,19 @@ def check_losses(race: Race) -> None:
             sys.exit(f"{race.model}: {name}'s third loss is {reply['loss']}, eager's {expected}.")
 
 
-def run(model: str, names: list[str], setup: Setup, rounds: int, times_start: bool) -> Race:
+def run(model: str, names: list[str], setup: Setup, rounds: int, is_thorough: bool) -> Race:
+    """A thorough race also times the start, and includes torch_xla and its script."""
     race = Race(model, len(setup.cores))
     names = [name for name in names if model in ONLY_FOR.get(name, MODELS)]
-    if times_start:
+    if not is_thorough:
+        names = [name for name in names if name not in (PLAIN, "torch_xla")]
+    else:
         with contextlib.ExitStack() as stack:
             contenders = start(stack, [name for name in names if name in CACHING], model, setup)
-            race.cold = {each.name: each.train(3) for each in contenders}
+            race.cold = first_steps(contenders, CACHING, setup)
     with contextlib.ExitStack() as stack:
         contenders = start(stack, names, model, setup)
-        race.started = {each.name: each.train(3) for each in contenders}
+        race.started = first_steps(contenders, race.cold, setup)
         check_losses(race)
 
         def one_round(contender: Contender) -> None:
@@ -110,7 +137,11 @@ def print_speeds(races: list[Race]) -> None:
     for title, cells, shown in (
         ("Milliseconds for a step", times, races),
         ("Instep's speed", speeds, races),
-        ("Instep's speed with other scripts", variants, [r for r in races if PLAIN in r.times]),
+        (
+            "Instep's speed with other scripts",
+            variants,
+            [r for r in races if any(variants(r).values())],
+        ),
     ):
         rows = [{"model": race.model, "cores": str(race.cores)} | cells(race) for race in shown]
         print_table(title, rows)
@@ -151,11 +182,14 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--models", nargs="+", choices=MODELS, default=MODELS)
     add("--peers", nargs="*", choices=PEERS[1:], default=PEERS[1:], help="besides eager")
-    add("--cores", nargs="+", type=int, default=[1, 2], help="starts are timed on the most")
+    add("--cores", nargs="+", type=int, default=[1, 2], help="torch_xla runs on the most only")
     add("--rounds", type=int, default=5)
     add("--environments", type=Path, default=HERE.parent / "build/peers", help="of other peers")
     add("--chart", type=Path, help="draws the speeds on the most cores in this SVG file")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.rounds < 2 or min(options.cores) < 1:
+        parser.error("a race needs at least 2 rounds and 1 core")
+    return options
 
 
 def main() -> None:
@@ -174,9 +208,9 @@ def main() -> None:
     for model in options.models:
         with tempfile.TemporaryDirectory() as folder:
             for count in counts:
-                print(f"{model}, cores: {count}", file=sys.stderr)
                 setup = Setup(cores[:count], Path(folder), peers.peers)
                 races.append(run(model, names, setup, options.rounds, count == counts[0]))
+                print(races[-1], file=sys.stderr)
     print_speeds(sorted(races, key=lambda race: race.cores))
     on_most_cores = [race for race in races if race.cold]
     print_starts(on_most_cores)
