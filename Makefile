@@ -36,7 +36,7 @@ build: .venv/installed
 configure-tests: .venv/installed build/googletest
 	cmake -S . -B build -DINSTEP_BUILD_TESTS=ON -DGTest_ROOT=$(CURDIR)/build/googletest/usr > /dev/null
 
-lint: configure-tests .venv/lint
+lint: configure-tests .venv/lint .venv/test
 	clang-format --dry-run --Werror $(CXX_FILES)
 	ruff format --check
 	ruff check
