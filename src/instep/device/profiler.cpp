@@ -22,7 +22,7 @@ void report(const graph::Timeline::Event& event) {
       at::RecordScope::USER_SCOPE, event.name, "xla");
 }
 
-[[maybe_unused]] const bool registered =
+[[maybe_unused]] const bool has_profiler =
     (graph::Timeline::profiler() = {.is_on = is_profiling, .report = report}, true);
 
 }  // namespace
