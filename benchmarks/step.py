@@ -211,7 +211,7 @@ def main() -> None:
                 setup = Setup(cores[:count], Path(folder), peers.peers)
                 races.append(run(model, names, setup, options.rounds, count == counts[0]))
                 print(races[-1], file=sys.stderr)
-    print_speeds(sorted(races, key=lambda race: race.cores))
+    print_speeds(sorted(races, key=lambda race: -race.cores))
     on_most_cores = [race for race in races if race.cold]
     print_starts(on_most_cores)
     if options.chart:
