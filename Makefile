@@ -25,9 +25,11 @@ test-cpp: configure-tests
 	ctest --test-dir build --output-on-failure --no-tests=error
 
 bench: build
-	python benchmarks/step.py
-	python benchmarks/collectives.py
+	python benchmarks/step.py $(ARGS)
+	python benchmarks/data_parallel.py
 	python benchmarks/tensor_parallel.py
+	python benchmarks/collectives.py
+	python benchmarks/recording.py
 
 build: .venv/installed
 	cmake --build build
