@@ -167,3 +167,18 @@ def test_replicas_after_the_script_is_pointed_out(tmp_path):
 def test_a_missing_script_is_one_line():
     result = subprocess.run([*INSTEP, "run", "absent.py"], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (2, "instep: There is no file absent.py.\n")
+
+
+def test_the_import_may_follow_a_backward_pass(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import torch
+        torch.ones(1, requires_grad=True).sum().backward()
+        import instep
+        x = torch.ones(1, device=instep.device(), requires_grad=True)
+        (3 * x).sum().backward()
+        print(x.grad.item())
+        """,
+    )
+    assert Job(sys.executable, script).succeed().stdout == "3.0\n"

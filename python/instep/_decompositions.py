@@ -53,5 +53,5 @@ def _decomposed(name: str, fallback: Any, keys: Any, /, *args: Any, **kwargs: An
         # The CPU computes what the decomposition cannot, or raises eager's own error.
         return fallback.call_boxed(keys, *args, **kwargs)
     # With nothing to move, a decomposition may return a view, which these ops never do.
-    is_view = isinstance(args[0], torch.Tensor) and torch._C._is_alias_of(result, args[0])
+    is_view = torch.is_tensor(args[0]) and result.untyped_storage() is args[0].untyped_storage()
     return result.clone() if is_view else result

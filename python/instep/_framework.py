@@ -13,6 +13,14 @@ def install() -> None:
     _serialization.install()
     _dynamo.install()
     _hub_kernels.install()
+    _survive_a_late_import()
+
+
+def _survive_a_late_import() -> None:
+    """Autograd makes its devices' threads at the first backward pass. If that may have come before
+    this import, the device has none, and its backward passes must run on the calling thread."""
+    if torch.autograd._get_sequence_nr() > 0:
+        torch.autograd.set_multithreading_enabled(False)
 
 
 def _follow_manual_seed() -> None:
