@@ -4,9 +4,11 @@ import copy
 import itertools
 import pickle
 import random
+import site
 import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -284,6 +286,113 @@ def test_what_cannot_be_replayed_runs_and_is_warned_of_once(reason):
         actual = program("xla", instep.step)
     assert [warning.filename for warning in caught] == [__file__]
     torch.testing.assert_close(actual, program("cpu", plain), check_device=False)
+
+
+DRAWS = {
+    "Random": (lambda: random.Random(0), lambda source: source.random()),
+    "a bound method": (lambda: random.Random(0).random, lambda source: source()),
+    "Generator": (lambda: np.random.default_rng(0), lambda source: source.random()),
+    "RandomState": (lambda: np.random.RandomState(0), lambda source: source.rand()),
+    "torch": (
+        lambda: torch.Generator().manual_seed(0),
+        lambda source: torch.rand((), generator=source).item(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_draws_from_a_generator_of_the_host_are_not_frozen(name):
+    make, draw = DRAWS[name]
+
+    def program(device, decorate):
+        source, x = make(), torch.ones((), device=device)
+        function = decorate(lambda: x * 2 if draw(source) < 0.7 else x + 5)
+        return [function().item() for _ in range(16)]
+
+    with pytest.warns(UserWarning, match="draws on the host"):
+        assert program("xla", instep.step) == program("cpu", plain)
+
+
+def test_a_generator_that_is_drawn_from_outside_does_not_stop_replay():
+    def program(device, decorate):
+        holder = types.SimpleNamespace(source=random.Random(0))
+        function = decorate(lambda x: x + bool(holder.source))
+        return [function(torch.tensor(holder.source.random(), device=device)) for _ in range(5)]
+
+    check(program, replays=3)
+
+
+def test_an_attribute_that_is_added_later_is_seen():
+    def program(device, decorate):
+        class Options:
+            scale = 1.0
+
+        options, x = Options(), torch.ones((), device=device)
+        function = decorate(lambda: x * options.scale + getattr(options, "shift", 0.0))
+        results = []
+        for name in "unused", "scale", "shift":
+            for i in range(4):
+                results.append(function())
+                if i == 2:
+                    setattr(options, name, 3.0)
+        return results
+
+    check(program, replays=4)
+
+
+def test_attributes_that_are_read_without_their_names_are_seen():
+    def program(device, decorate):
+        options, x = types.SimpleNamespace(alpha=1.0), torch.ones((), device=device)
+        function = decorate(lambda: torch.add(x, x, **vars(options)))
+        results = [function() for _ in range(3)]
+        options.alpha = 4.0
+        return results, function()
+
+    check(program, replays=1)
+
+
+def test_the_globals_of_an_installed_step_function_are_watched():
+    def program(device, decorate):
+        folder, names = f"{site.getsitepackages()[0]}/trainer", {"scale": 1.0}
+        exec(compile("def scaled(x): return x * scale", f"{folder}/model.py", "exec"), names)
+        exec(compile("def train(x): return scaled(x)", f"{folder}/train.py", "exec"), names)
+        function = decorate(torch.no_grad()(names["train"]))
+        x = torch.ones((), device=device)
+        results = [function(x) for _ in range(3)]
+        names["scale"] = 3.0
+        return results, function(x)
+
+    check(program, replays=1)
+
+
+def test_the_decorator_may_have_parentheses():
+    def program(device, decorate):
+        function = (instep.step() if decorate is instep.step else plain)(lambda x: x * 2)
+        return [function(torch.ones((), device=device)) for _ in range(3)]
+
+    check(program, replays=1)
+
+
+def test_a_momentum_that_cycles_is_warned_of_with_its_cure():
+    def program(device, decorate, cycle_momentum=False):
+        model = mlp().to(device)
+        optimizer = optim.AdamW(model.parameters())
+        schedule = optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 9, cycle_momentum=cycle_momentum)
+
+        @decorate
+        def train(x):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for x in batches(8):
+            train(x)
+            schedule.step()
+        return list(model.parameters())
+
+    with pytest.warns(UserWarning, match="`betas`.*cycle_momentum=False"):
+        program("xla", instep.step, cycle_momentum=True)
+    check(program, replays=4, rtol=1e-4, atol=1e-5)
 
 
 def test_errors_reach_the_caller_and_spare_the_function():

@@ -10,7 +10,7 @@ import torch  # The extension links to libraries that this import loads.
 
 from instep import _C as core  # noqa: N811
 
-__all__ = ["VERSION", "check_platform", "core", "is_users_file"]
+__all__ = ["VERSION", "check_platform", "core", "installed_package_of", "is_users_file"]
 
 VERSION: str = core.version
 
@@ -47,5 +47,15 @@ def is_users_file(path: str) -> bool:
     return not path.startswith(_LIBRARY_FOLDERS)
 
 
-core.install_python_host(list(_LIBRARY_FOLDERS))
+def installed_package_of(path: str) -> str | None:
+    """How the paths of this file's top-level package start. None for PyTorch and Instep."""
+    folder = max(filter(path.startswith, _LIBRARY_FOLDERS), key=len, default="")
+    if os.path.dirname(folder) not in (site.getusersitepackages(), *site.getsitepackages()):
+        return None
+    name, separator, _ = path.removeprefix(folder).partition(os.sep)
+    return folder + name + separator
+
+
+# Nobody can look up a line of "<string>", which is generated code or a replica's start-up.
+core.install_python_host([*_LIBRARY_FOLDERS, "<string>"])
 core.initialize(str(_cpu_plugin()))

@@ -7,7 +7,7 @@ import gc
 import types
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -20,11 +20,12 @@ from instep._native import core
 from instep._parallel import reducers_of, reductions_of
 from instep._sharded_state import states_of
 from instep._structure import map_leaves, move
-from instep._surroundings import Surroundings, is_plain, random_states
+from instep._surroundings import Surroundings, is_plain
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_NOT_GIVEN = object()
 _MOST_RECORDINGS = 64
 _MOST_UNCONFIRMED = 16
 # The first calls make the optimizer's state and fill caches.
@@ -47,13 +48,19 @@ def _tell_transformers(utilities: Any) -> None:
         utilities.is_cuda_stream_capturing = lambda: bool(_capturable.running()) or is_capturing()
 
 
-def step(function: Callable[P, T]) -> Callable[P, T]:
+@overload
+def step(function: Callable[P, T]) -> Callable[P, T]: ...
+@overload
+def step() -> Callable[[Callable[P, T]], Callable[P, T]]: ...
+def step(function: Any = _NOT_GIVEN) -> Any:
     """Makes each call of `function` one step, and replays it once two calls have done the same.
 
     A replay runs none of the function's Python. It happens only while the arguments have the
     recorded shapes and all that the function can reach is as it was; otherwise the function runs
     again. CPU tensors among the arguments are moved to the device.
     """
+    if function is _NOT_GIVEN:
+        return step
     if not callable(function):
         raise TypeError(f"instep.step takes a function, not {function!r:.80}. Write @instep.step.")
     return _StepFunction(function)
@@ -237,7 +244,7 @@ class _Player:
             if recording.tape.fits(tensors):
                 if not (change := recording.surroundings.change()):
                     return recording, None
-                miss = miss or f"depends on {change}, which keeps changing. Keep that in a tensor"
+                miss = miss or f"depends on {change}, which keeps changing. {_cure_for(change)}"
         if self._recordings and not alike:
             miss = "keeps getting other numbers or objects as arguments. Pass tensors"
         if sum(not recording.is_confirmed for recording in alike) >= _MOST_UNCONFIRMED:
@@ -253,13 +260,13 @@ class _Player:
 
     def _record(self, key: Hashable, arguments: _Arguments) -> tuple[Any, _Recording | str | None]:
         """Runs the function. Returns its result, and a recording or why there is none."""
-        roots = [self._function, *arguments.objects, *self._optimizers.stepped, *_GLOBAL_HOOKS]
-        surroundings = Surroundings(roots, self._optimizers.has_rate)
+        others = [*arguments.objects, *self._optimizers.stepped, *_GLOBAL_HOOKS]
+        surroundings = Surroundings(self._function, others, self._optimizers.has_rate)
         reductions = _Reductions(surroundings.tensors)
         if reductions.are_held_back():
             return self._run(arguments), None
         reductions.settle()
-        host_randomness = random_states()
+        host_randomness = surroundings.random_states()
         args, kwargs = arguments.values
         capture = core.Capture(arguments.tensors, surroundings.tensors)
         try:
@@ -284,7 +291,7 @@ class _Player:
             return result, f"changes {change}. Do that outside"
         if _Arguments(arguments.values).key != arguments.key:
             return result, "changes its arguments. Return what is new"
-        if surroundings.has_iterator or random_states() != host_randomness:
+        if surroundings.has_iterator or surroundings.random_states() != host_randomness:
             return result, "draws on the host, or from an iterator. Pass that as an argument"
         if _Arguments(template).objects:
             return result, "returns an object that is no tensor, number or container of them"
@@ -304,6 +311,13 @@ class _Player:
             self._has_warned = True
             name = getattr(self._function, "__qualname__", "The step function")
             warnings.warn(f"{name} is not replayed, because it {reason}.", stacklevel=5)
+
+
+def _cure_for(change: str) -> str:
+    # The schedulers put new numbers in the optimizer's groups, so a tensor there would not stay.
+    if change in ("`betas`", "`momentum`"):
+        return "Give OneCycleLR or CyclicLR cycle_momentum=False"
+    return "Keep that in a tensor"
 
 
 def _take_tensor(tensors: list[Tensor], tensor: Tensor) -> _Slot:

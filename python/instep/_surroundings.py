@@ -8,22 +8,24 @@ import argparse
 import collections
 import dis
 import functools
+import inspect
 import io
 import itertools
 import logging
 import operator
+import pickle
 import random
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from instep._native import is_users_file
+from instep._native import installed_package_of, is_users_file
 
 _ABSENT = object()
 _PLAIN = bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device
@@ -34,6 +36,15 @@ _OPAQUE = logging.Logger, io.IOBase, threading.Thread, types.FrameType, types.Co
 _TRANSPARENT = object, nn.Module, argparse.Namespace, types.SimpleNamespace
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _CALLED_UNNAMED = "forward", "backward", "setup_context", "step"
+# Code that mentions one of these reads attributes without naming them.
+_READS_ALL = "vars", "__dict__", "asdict", "astuple"
+_GENERATORS = (
+    random.Random,
+    np.random.Generator,
+    np.random.BitGenerator,
+    np.random.RandomState,
+    torch.Generator,
+)
 # Of a larger container, such as a vocabulary, only the length is watched.
 _MOST_ITEMS = 4096
 _MOST_ARRAY_BYTES = 1 << 20
@@ -46,8 +57,11 @@ def is_plain(value: object) -> bool:
 class Surroundings:
     """`has_rate` tells the optimizer groups whose learning rate may change freely."""
 
-    def __init__(self, roots: Iterable[object], has_rate: Callable[[object], bool]) -> None:
-        walk = _Walk(roots)
+    def __init__(
+        self, function: object, others: Iterable[object], has_rate: Callable[[object], bool]
+    ) -> None:
+        walk = _Walk([function, *others], _package_of(function))
+        self._generators = walk.generators
         self.tensors = walk.tensors
         # Then the function takes something new from it in each call.
         self.has_iterator = walk.has_iterator and "next" in walk.names
@@ -67,6 +81,10 @@ class Surroundings:
         self._arrays = [(array, array.tobytes()) for array in walk.arrays]
         self._lengths = list(map(len, self._containers))
         self._values = list(self._current())
+        self._names = walk.names | {"forward"}
+        self._reads_all = walk.reads_all()
+        self._namespaces = [namespace.keys() for namespace in walk.namespaces]
+        self._members = list(map(set, self._namespaces))
 
     def change(self) -> str | None:
         """Names something that is no longer as it was."""
@@ -79,7 +97,15 @@ class Surroundings:
                 return self._label(place)
         if any(array.tobytes() != content for array, content in self._arrays):
             return "a NumPy array"
-        return None
+        return self._new_member() if self._namespaces != self._members else None
+
+    def random_states(self) -> object:
+        """Of the host's global generators, and of those that the function can reach."""
+        return (
+            random.getstate(),
+            pickle.dumps(np.random.get_state()),
+            *map(_state_of, [torch.default_generator, *self._generators]),
+        )
 
     def is_outdated(self) -> bool:
         """Whether more than a number or a flag has changed. Those may well change back."""
@@ -87,6 +113,15 @@ class Surroundings:
             now is before or is_plain(before)
             for now, before in zip(self._current(), self._values, strict=True)
         )
+
+    def _new_member(self) -> str | None:
+        """One that the function would find now, where it found a default or its class's."""
+        for namespace, members in zip(self._namespaces, self._members, strict=True):
+            for name in namespace - members:
+                if self._reads_all or name in self._names:
+                    return _label_of(name)
+        self._members = list(map(set, self._namespaces))
+        return None
 
     def _current(self) -> Iterator[object]:
         # This runs before each replay, so no loop here is Python's.
@@ -102,15 +137,25 @@ class Surroundings:
         return labels[place] if place < len(labels) else "an item of a list"
 
 
-def random_states() -> object:
-    """Of the generators on the host that need no object to be drawn from."""
-    legacy: Any = np.random.get_state()
-    return (
-        random.getstate(),
-        torch.get_rng_state().numpy().tobytes(),
-        legacy[1].tobytes(),
-        legacy[2],
-    )
+def _state_of(generator: Any) -> object:
+    if isinstance(generator, random.SystemRandom):
+        return object()  # It has no state, so it may always have been drawn from.
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, torch.Generator):
+        # A replay advances those of the device.
+        return generator.device.type == "cpu" and generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.RandomState):
+        return pickle.dumps(generator.get_state(legacy=False))
+    return pickle.dumps(getattr(generator, "bit_generator", generator).state)
+
+
+def _package_of(function: Any) -> str | None:
+    """The installed package that defines a step function, whose code is then the user's."""
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        function = function.func
+    code = getattr(function, "__code__", None)
+    return installed_package_of(code.co_filename) if code else None
 
 
 def _is_same(now: object, before: object) -> bool:
@@ -123,14 +168,6 @@ def _first_difference(now: Iterable[Any], before: Iterable[Any], is_same: Any) -
 
 def _label_of(key: object) -> str:
     return f"`{key}`" if isinstance(key, str) else "an item of a dict"
-
-
-def _is_users(thing: Any) -> bool:
-    """Whether a module, or a class's module, is the user's own."""
-    is_module = isinstance(thing, types.ModuleType)
-    module = thing if is_module else sys.modules.get(thing.__module__)
-    path = vars(module).get("__file__") if module else None
-    return is_users_file(path) if path else not module or module.__name__ == "__main__"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -151,7 +188,11 @@ def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
 
 
 class _Walk:
-    def __init__(self, roots: Iterable[object]) -> None:
+    def __init__(self, roots: Iterable[object], package: str | None) -> None:
+        self._package = package
+        self.generators: list[object] = []
+        # Of the user's own objects, which may gain members.
+        self.namespaces: list[Any] = []
         self.items: list[tuple[dict[Any, Any], object]] = []
         self.attributes: list[tuple[object, str, str]] = []
         self.containers: list[Any] = []
@@ -171,6 +212,21 @@ class _Walk:
             if not is_plain(value) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(value, label)
+            if not self._queue and self.reads_all():
+                self._watch_unnamed_of_instances()
+
+    def reads_all(self) -> bool:
+        return not self.names.isdisjoint(_READS_ALL)
+
+    def _is_users_file(self, path: str) -> bool:
+        return is_users_file(path) or bool(self._package and path.startswith(self._package))
+
+    def _is_users(self, thing: Any) -> bool:
+        """Whether a module, or a class's module, is the user's own."""
+        is_module = isinstance(thing, types.ModuleType)
+        module = thing if is_module else sys.modules.get(thing.__module__)
+        path = vars(module).get("__file__") if module else None
+        return self._is_users_file(path) if path else not module or module.__name__ == "__main__"
 
     def _visit(self, value: Any, label: str) -> None:
         if isinstance(value, Tensor):
@@ -191,10 +247,15 @@ class _Walk:
         elif isinstance(value, property):
             self._follow([value.fget], label)
         elif isinstance(value, type | types.ModuleType):
-            if _is_users(value):
+            if self._is_users(value):
                 self._watch_named(value, vars(value))
                 self._follow(value.__bases__ if isinstance(value, type) else (), label)
-        elif isinstance(value, Iterator | random.Random | np.random.Generator):
+        elif isinstance(value, _GENERATORS):
+            self.generators.append(value)
+        elif isinstance(value, types.BuiltinMethodType):
+            if isinstance(value.__self__, _GENERATORS):
+                self._follow([value.__self__], label)
+        elif isinstance(value, Iterator):
             self.has_iterator = True
         elif not isinstance(value, _OPAQUE):
             self._visit_object(value)
@@ -232,7 +293,7 @@ class _Walk:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        is_users = is_users_file(code.co_filename)
+        is_users = self._is_users_file(code.co_filename)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
                 content = cell.cell_contents
@@ -254,25 +315,36 @@ class _Walk:
     def _visit_object(self, value: object) -> None:
         kind = type(value)
         self._follow([kind], "a class")
-        for name in getattr(kind, "__slots__", ()) if _is_users(kind) else ():
+        for name in getattr(kind, "__slots__", ()) if self._is_users(kind) else ():
             self._watch_attribute(value, name, _label_of(name))
         try:
             attributes = object.__getattribute__(value, "__dict__")
         except AttributeError:
             return
-        if all(base in _TRANSPARENT or _is_users(base) for base in kind.__mro__):
+        if all(base in _TRANSPARENT or self._is_users(base) for base in kind.__mro__):
             self._watch_named(value, attributes)
         else:
             self._follow([attributes], f"the attributes of a {kind.__name__}")
 
-    def _watch_named(self, owner: object, names: Iterable[str]) -> None:
-        for name in list(names):
+    def _watch_named(self, owner: object, namespace: Mapping[str, object]) -> None:
+        self.namespaces.append(namespace)
+        for name in list(namespace):
             is_special = name.startswith("__") and name not in ("__init__", "__builtins__")
             is_implied = name in _CALLED_UNNAMED or name in _MODULE_ATTRIBUTES or is_special
             if name in self.names or (is_implied and self._implies(owner, name)):
                 self._watch_member(owner, name)
             else:
                 self._unnamed[name].append(owner)
+
+    def _watch_unnamed_of_instances(self) -> None:
+        for name, owners in self._unnamed.items():
+            kept = []
+            for owner in owners:
+                if isinstance(owner, type | types.ModuleType):
+                    kept.append(owner)
+                else:
+                    self._watch_member(owner, name)
+            owners[:] = kept
 
     @staticmethod
     def _implies(owner: object, name: str) -> bool:
