@@ -21,6 +21,13 @@ void push_bounded(std::deque<T>& items, T item, size_t most) {
   if (items.size() > most) items.pop_front();
 }
 
+// Stands for one kind of difference at one line, whatever its numbers. A framework's start-up,
+// validation and logging all happen at the line that calls it, but each differs in its own way.
+Line cause_at(Line line, std::string description) {
+  std::erase_if(description, [](char each) { return each >= '0' && each <= '9'; });
+  return intern_line(text(*line, ": ", description));
+}
+
 }  // namespace
 
 void Advisor::note_step(const Step& step, uint64_t ticket, Ending ending, bool is_new) {
@@ -87,7 +94,8 @@ void Advisor::explain(const NewProgram& made, Line end, std::vector<std::string>
   blame.cause = {.count = blame.cause.count + 1, .description = nearest.description};
   if (!is_repeat) return;
   push_bounded(lately_blamed_, line, kRepeatsToWarn);
-  if (++blame.repeats < kRepeatsToWarn || blame.is_told) return;
+  const int64_t repeats = ++blames_[cause_at(line, nearest.description)].repeats;
+  if (repeats < kRepeatsToWarn || blame.is_told) return;
   // A loop that has several steps in each turn gets one warning.
   for (const Line each : lately_blamed_) blames_[each].is_told = true;
   warnings.push_back(text("The xla device keeps compiling because of ", *line, ": ",
@@ -98,7 +106,9 @@ std::map<std::string, Advisor::Cause> Advisor::causes() {
   advise();
   const std::scoped_lock lock(mutex_);
   std::map<std::string, Cause> causes;
-  for (const auto& [line, blame] : blames_) causes[*line] = blame.cause;
+  for (const auto& [line, blame] : blames_) {
+    if (blame.cause.count > 0) causes[*line] = blame.cause;
+  }
   return causes;
 }
 
