@@ -50,6 +50,21 @@ def test_a_step_that_grows_is_warned_of(warned):
     assert f"{here(-3)}: a step of 6 ops, was 5" in warning
 
 
+def test_unlike_programs_at_one_line_are_not_warned_of(warned):
+    x = torch.ones(13).to("xla")
+    for op in torch.sin, torch.cos, torch.exp, torch.tanh, torch.neg, torch.abs, torch.log:
+        op(x).cpu()
+    assert warned() == []
+
+
+def test_generated_code_is_never_the_line_to_blame(warned):
+    x, function = torch.ones(14).to("xla"), eval("lambda x: x.sin().cpu()")
+    for length in range(7, 14):
+        function(x[:length])
+    [warning] = warned()
+    assert f"because of {here(-2)}: " in warning
+
+
 def train(read):
     model = nn.Linear(3, 1).to("xla")
     optimizer, total = torch.optim.SGD(model.parameters(), 0.1), 0
@@ -110,4 +125,25 @@ def test_the_report_tells_of_each_replica(tmp_path):
         assert f"1 for {script}:3: aten::mul has input length 6, was 5" in report
         assert re.search(r"tracing .* compute .* collectives .* waiting .*\n  peak memory", report)
     assert "fallbacks: 0\n" in first
-    assert "fallbacks: 1\n    1 of aten::nonzero" in second
+    assert f"fallbacks: 1\n    1 of aten::nonzero at {script}:8\n" in second
+
+
+def test_the_report_covers_spawned_replicas_and_a_script_that_raises(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import instep, torch
+        def work():
+            x = torch.ones(3, device="xla")
+            x[x > 0].cpu()
+        instep.launch(work)
+        raise KeyError("late")
+        """,
+    )
+    job = Job(*INSTEP, "run", "--report", script)
+    job.finish()
+    assert job.status == 1
+    assert re.search(r"mask, as in x\[x > 0\].*torch\.where", job.stderr)
+    assert re.search(r"report of spawned replica 0\n  executions: [1-9]", job.stderr)
+    assert "report of replica 0\n  this process ran nothing on the device\n" in job.stderr
+    assert "KeyError: 'late'" in job.stderr

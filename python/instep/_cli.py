@@ -7,7 +7,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 
-from instep import _processes
+from instep import _processes, _summary
 from instep._launch import check_job
 from instep._native import VERSION
 from instep._report import ReplicaError, pack, raise_first_cause, unpack
@@ -65,9 +65,10 @@ def _run_script(path: str, args: list[str]) -> None:
 
 
 def _run_and_summarize(path: str, args: list[str]) -> Summary:
-    try:
-        _run_script(path, args)
-    except SystemExit as request:
-        if request.code not in (None, 0):
-            raise
+    with _summary.of_script():
+        try:
+            _run_script(path, args)
+        except SystemExit as request:
+            if request.code not in (None, 0):
+                raise
     return Summary.take()

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from instep import _job
+from instep import _job, _summary
 from instep._processes import ROLE
 from instep._report import Report, run_and_report, unpack
 
@@ -28,7 +28,8 @@ def serve(work: Callable[[], Any], mailbox: int) -> None:
 
     def join_and_work() -> Any:
         _job.join_by_environment()
-        return work()
+        with _summary.of_spawned_replica():
+            return work()
 
     def deliver(report: Report) -> None:
         nonlocal status

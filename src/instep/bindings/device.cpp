@@ -11,6 +11,14 @@ namespace {
 namespace py = pybind11;
 using device::Device;
 
+std::map<std::string, int64_t> fallbacks_by_op(Device& device) {
+  std::map<std::string, int64_t> counts;
+  for (const auto& [op_at_line, count] : device.fallbacks()) {
+    counts[op_at_line.substr(0, op_at_line.find(' '))] += count;
+  }
+  return counts;
+}
+
 py::dict metrics() {
   Device& device = Device::current();
   const graph::Metrics& counts = device.executor().metrics();
@@ -21,7 +29,7 @@ py::dict metrics() {
   using namespace py::literals;
   return py::dict(
       "compilations"_a = counts.compilations.load(), "executions"_a = counts.executions.load(),
-      "fallbacks"_a = device.fallbacks(), "recorded_ops"_a = counts.recorded_ops.load(),
+      "fallbacks"_a = fallbacks_by_op(device), "recorded_ops"_a = counts.recorded_ops.load(),
       "lowerings"_a = counts.lowerings.load(), "collectives"_a = counts.collectives.load(),
       "replays"_a = counts.replays.load(), "trace_seconds"_a = seconds(counts.trace_nanoseconds),
       "wait_seconds"_a = seconds(counts.wait_nanoseconds),
@@ -67,6 +75,8 @@ void bind_device(py::module_& module) {
              }));
   module.def("metrics", torch::wrap_pybind_function(metrics));
   module.def("compilation_causes", torch::wrap_pybind_function(compilation_causes));
+  module.def("fallback_lines",
+             torch::wrap_pybind_function([] { return Device::current().fallbacks(); }));
   module.def("reset_peak_memory", [] { pjrt::plugin_heap().reset_peak(); });
   module.def("empty_cache", [] { pjrt::plugin_heap().drop_spare_blocks(); });
   module.def("default_generator",

@@ -86,9 +86,15 @@ lower::Target Device::target() const {
 }
 
 bool Device::count_fallback(const std::string& op) {
-  executor_.advisor().excuse_reads(host().user_line());
+  const Line line = host().user_line();
+  executor_.advisor().excuse_reads(line);
+  // Each count is of one op at one line.
+  const std::string prefix = op + " at ";
   const std::scoped_lock lock(mutex_);
-  return ++fallbacks_[op] == 1;
+  const auto next = fallbacks_.lower_bound(prefix);
+  const bool is_first = next == fallbacks_.end() || !next->first.starts_with(prefix);
+  ++fallbacks_[prefix + *line];
+  return is_first;
 }
 
 std::map<std::string, int64_t> Device::fallbacks() {

@@ -20,6 +20,11 @@ namespace {
 using c10::IValue;
 using torch::jit::Stack;
 
+// Few of those who meet this op have called it by name.
+constexpr const char* kMaskAdvice =
+    " Indexing by a mask, as in x[x > 0], calls it. torch.where(x > 0, x, 0) keeps the shape, and "
+    "stays on the device.";
+
 Device& device_of(std::span<const IValue> arguments) {
   c10::DeviceIndex index = -1;
   for (const IValue& value : arguments) {
@@ -152,7 +157,8 @@ void fall_back(const c10::OperatorHandle& op, Stack* stack) {
     TORCH_WARN(
         name, " at ", *host().user_line(),
         " ran on the CPU, because the xla device cannot compile it for these arguments. That "
-        "ends the step and copies its tensors; instep.metrics()[\"fallbacks\"] counts how often.");
+        "ends the step and copies its tensors; instep.metrics()[\"fallbacks\"] counts how often.",
+        name == "aten::nonzero" ? kMaskAdvice : "");
   }
 }
 
