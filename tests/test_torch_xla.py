@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from common import Net, adam, assert_close, batches, eager
+from common import Net, adam, assert_close, batches, eager, loss_of
 
 from program_support import run_program
 from support import INSTEP, Job, write_script
@@ -93,9 +93,30 @@ def test_fsdp_trains_as_eager_and_consolidates(results):
         assert held < 0.6 * sum(parameter.numel() for parameter in Net().parameters())
 
 
-def test_the_random_state_is_an_integer_that_restores_it(results):
-    (first, repeat), (later, later_repeat) = results["random_state"][0]
-    assert first == repeat != later == later_repeat
+def test_hybrid_fsdp_reduces_between_its_groups(results):
+    # As in torch_xla, the sum of the two groups' means is divided by the job's 4 replicas.
+    expected = eager(batches(), loss=lambda model, batch: loss_of(model, batch) / 2, clip=0.3)
+    assert_close([weights for weights, _ in results["hybrid"]], [list(expected.values())] * 4)
+
+
+def test_fsdp_refuses_groups_and_ranks_that_do_not_fit_its_shards(results):
+    causes = "hold the same shard", "Pass sharding_groups", "sharding_rank is", "world_size is 4"
+    for _, errors in results["hybrid"]:
+        for error, cause in zip(errors, causes, strict=True):
+            assert cause in error
+
+
+def test_a_parallelized_model_is_not_averaged_again(results):
+    assert_close(results["on_a_mesh"], [eager([next(batches())])] * 4)
+
+
+def test_the_random_state_is_an_integer_that_restores_it_and_reading_changes_nothing(results):
+    found = results["random_state"][0]
+    for unsaved, saved, repeats in found.values():
+        assert unsaved == [drawn for _, drawn in saved] == repeats
+        assert unsaved[0] != unsaved[1]
+    # Accelerate sends it as a tensor.
+    assert torch.tensor([state for state, _ in found[5][1]]).dtype == torch.int64
 
 
 def test_autocast_and_skipping_optimizers(results):
@@ -108,6 +129,12 @@ def test_xla_use_bf16_rounds_values_and_keeps_dtypes(results):
     third = torch.tensor(1 / 3)
     expected = (torch.float32, third.bfloat16().item()), (torch.float32, third.item())
     assert results["narrowing"][0] == expected
+
+
+def test_xla_use_bf16_lets_a_fused_optimizer_count_past_256(results):
+    step, weight = results["narrow_steps"][0]
+    assert step == 259
+    assert torch.equal(weight, weight.bfloat16().float())
 
 
 def test_metrics(results):

@@ -15,7 +15,7 @@ import torch_xla.distributed.spmd as xs
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
 import torch_xla.utils.serialization as xser
-from common import Net, adam, batches, error_of, folder, loss_of, record, sgd, weights_of
+from common import PLAN, Net, adam, batches, error_of, folder, loss_of, record, sgd, weights_of
 from torch_xla._internal import tpu
 from torch_xla.amp import autocast, syncfree
 from torch_xla.distributed import fsdp
@@ -23,6 +23,9 @@ from torch_xla.distributed.fsdp.wrap import always_wrap_policy
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 from torch_xla.experimental.custom_kernel import flash_attention
 from torch_xla.utils.checkpoint import checkpoint
+
+import instep
+from instep import _spawn
 
 SERIAL = xmp.MpSerialExecutor()
 
@@ -146,18 +149,60 @@ def sharded():
     return whole, sum(parameter.numel() for parameter in model.parameters())
 
 
+def hybrid():
+    """For 4 replicas: two copies of a model, each sharded over two."""
+    within, between, k = [[0, 1], [2, 3]], [[0, 2], [1, 3]], xm.get_ordinal()
+
+    def wrap(**options):
+        return fsdp.XlaFullyShardedDataParallel(Net(), sharding_groups=within, **options)
+
+    model = wrap(sharding_rank=k % 2, sharding_world_size=2)
+    optimizer = sgd(model.parameters())
+    for batch in batches():
+        optimizer.zero_grad()
+        loss_of(model, [part.chunk(4)[k].to(xm.xla_device()) for part in batch]).backward()
+        xm.reduce_gradients(optimizer, groups=within)  # FSDP has done this.
+        xm.reduce_gradients(optimizer, groups=between)
+        model.clip_grad_norm_(0.3, groups=within)
+        optimizer.step()
+    refused = (
+        lambda: xm.optimizer_step(optimizer),
+        lambda: model.clip_grad_norm_(0.3, groups=between),
+        lambda: wrap(sharding_rank=1 - k % 2),
+        lambda: wrap(sharding_world_size=4),
+    )
+    errors = [error_of(call) for call in refused]
+    return list(instep.full_state_dict(model).values()), errors
+
+
+def on_a_mesh():
+    """For 4 replicas too."""
+    mesh = instep.Mesh(data=2, tensor=2)
+    model = instep.parallelize(Net(), mesh, PLAN)
+    optimizer = sgd(model.parameters())
+    own = [part.chunk(2)[mesh["data"].rank].to(xm.xla_device()) for part in next(batches())]
+    loss_of(model, own).backward()
+    xm.optimizer_step(optimizer)
+    return instep.full_state_dict(model)
+
+
 def random_state():
     def draw():
         return torch.rand(2, device=xm.xla_device()).tolist()
 
-    torch.manual_seed(2**40)  # Too long for the integer that holds the state.
-    repeats = []
-    for _ in range(2):
-        state = torch.tensor(xm.get_rng_state()).item()
-        first = draw()
-        xm.set_rng_state(state)
-        repeats.append((first, draw()))
-    return repeats
+    found = {}
+    for seed in 5, 2**40, 2**64 - 1:
+        torch.manual_seed(seed)
+        unsaved = [draw(), draw()]
+        torch.manual_seed(seed)
+        saved = [(xm.get_rng_state(), draw()) for _ in range(2)]
+        repeats = []
+        for state, _ in saved:
+            torch.manual_seed(0)
+            xm.set_rng_state(state)
+            repeats.append(draw())
+        found[seed] = unsaved, saved, repeats
+    return found
 
 
 def mixed_precision():
@@ -181,6 +226,20 @@ def narrowing():
     narrow = third()
     del os.environ["XLA_USE_BF16"]
     return narrow, third()
+
+
+def narrow_steps():
+    weight = torch.ones(2, device=xm.xla_device(), requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimizer = torch.optim.AdamW([weight], lr=0.01, fused=True)
+    os.environ["XLA_USE_BF16"] = "1"
+    xm.optimizer_step(optimizer)
+    optimizer.state[weight]["step"].fill_(255)
+    for _ in range(4):
+        xm.optimizer_step(optimizer)
+    del os.environ["XLA_USE_BF16"]
+    xm.mark_step()
+    return optimizer.state[weight]["step"].item(), weight.detach().cpu()
 
 
 def metrics():
@@ -229,7 +288,8 @@ def replica(index):
     torch.rand(1 << 20).sin()
     torch.set_num_threads(1)
     cases = place, tutorial_loop, collectives, derivatives, batch_norm, zero, sharded, random_state
-    record([*cases, compiled, mixed_precision, narrowing, metrics, one_at_a_time, refusals], index)
+    precisions = mixed_precision, narrowing, narrow_steps
+    record([*cases, compiled, *precisions, metrics, one_at_a_time, refusals], index)
 
 
 def before_spawn():
@@ -254,5 +314,6 @@ if __name__ == "__main__":
     torch.set_num_threads(2)
     torch.rand(1 << 20).sin()  # OpenMP's threads start, and a fork has none of them.
     xmp.spawn(replica, start_method="fork")
+    _spawn.spawn(lambda: record([hybrid, on_a_mesh], f"of-4-{xm.get_ordinal()}"), 4, "fork")
     record([after_spawn], f"parent-{os.getpid()}")
     torch_xla.launch(note_ordinal)

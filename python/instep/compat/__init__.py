@@ -1,7 +1,8 @@
 """Importing this makes `torch_xla` importable, as a layer over Instep. `instep run` imports it.
 
 The package and its version record lie in a folder that joins `sys.path` only now, so a process that
-does not ask sees no torch_xla, and those that this one starts inherit it.
+does not ask sees no torch_xla. Those that `multiprocessing` or Instep starts from this one inherit
+it. Others, such as a `subprocess`, must ask for themselves.
 """
 
 import os

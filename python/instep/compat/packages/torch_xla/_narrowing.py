@@ -4,8 +4,10 @@ import os
 from typing import Any
 
 import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .utils.utils import check_env_flag
 
@@ -22,7 +24,8 @@ def follow_environment() -> None:
     modes: list[Any] = _get_current_dispatch_mode_stack()
     if _narrow_dtype() is None:
         if modes and type(modes[-1]) is _Rounding:
-            modes.pop().__exit__(None, None, None)
+            modes[-1].__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            modes[-1].hook.remove()
     elif not modes:
         _Rounding().__enter__()  # type: ignore[no-untyped-call]
 
@@ -35,6 +38,17 @@ def _narrow_dtype() -> torch.dtype | None:
 
 
 class _Rounding(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._counts = WeakIdKeyDictionary()
+        self.hook = register_optimizer_step_pre_hook(self._spare_counts)
+
+    def _spare_counts(self, optimizer: Optimizer, *_hook_arguments: Any) -> None:
+        """Fused optimizers count steps in float32 on the device, where 257 would round to 256."""
+        for state in optimizer.state.values():
+            if isinstance(state, dict) and _is_wide(state.get("step")):
+                self._counts[state["step"]] = None
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # That would import the compiler, which takes seconds.
@@ -50,7 +64,8 @@ class _Rounding(TorchDispatchMode):
             if argument.is_write:
                 given = args[place] if place < len(args) else (kwargs or {}).get(argument.name)
                 for written in filter(_is_wide, tree_leaves(given)):
-                    written.copy_(written.to(dtype))
+                    if written not in self._counts:
+                        written.copy_(written.to(dtype))
         return result
 
 

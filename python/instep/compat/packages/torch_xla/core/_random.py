@@ -1,10 +1,10 @@
 """The device's random state as one integer, which is how torch_xla passes it around.
 
 The low 32 bits are the seed and the next 31 count the draws, so a small integer is a plain seed.
+A state that does not fit there takes 64 bits for each, under a bit that marks it as wide.
 """
 
 import contextlib
-import hashlib
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -14,20 +14,19 @@ import torch
 from instep import _device_module, _host_random
 
 _STATE = struct.Struct("=QQ")
+_WIDE = 2**128
 
 
 def set_rng_state(seed: int, device: Any = None) -> None:
-    draws, low = divmod(int(seed) % 2**64, 2**32)
+    seed = int(seed)
+    draws, low = divmod(seed % _WIDE, 2**64) if seed >= _WIDE else divmod(seed % 2**64, 2**32)
     _device_module.set_rng_state(_host_random.from_bytes(_STATE.pack(low, draws)))
 
 
 def get_rng_state(device: Any = None) -> int:
-    state = _host_random.to_bytes(_device_module.get_rng_state())
-    seed, draws = _STATE.unpack(state)
+    seed, draws = _STATE.unpack(_host_random.to_bytes(_device_module.get_rng_state()))
     if seed >= 2**32 or draws >= 2**31:
-        # It does not fit, so the generator goes on from one that does.
-        seed, draws = int.from_bytes(hashlib.sha256(state).digest()[:4]), 0
-        set_rng_state(seed)
+        return int(_WIDE | draws << 64 | seed)
     return int(draws << 32 | seed)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from instep import _job
+from instep._layout import layout_of
 from instep._native import check_platform, core
 from instep._parallel import reductions_of
 
@@ -34,6 +35,7 @@ from ._collectives import (
     collective_permute,
     do_on_ordinals,
     mesh_reduce,
+    own_group,
     reduce_scatter,
     reduce_scatter_bucketized,
     rendezvous,
@@ -195,17 +197,35 @@ def get_memory_info(device: Any = None) -> dict[str, int]:
     }
 
 
-def _fetch_gradients(optimizer: Optimizer) -> list[Tensor]:
-    """Those that are yet to be averaged: not those of FSDP, or of `instep.parallelize`."""
+def _fetch_gradients(optimizer: Optimizer, groups: Groups = None) -> list[Tensor]:
+    """Those that are yet to be reduced over `groups`."""
+    peers = set(own_group(groups))
     parameters = (each for group in optimizer.param_groups for each in group["params"])
-    return [x.grad.data for x in parameters if x.grad is not None and not reductions_of([x])]
+    return [x.grad.data for x in parameters if x.grad is not None and _needs_sum(x, peers)]
+
+
+def _needs_sum(parameter: Tensor, peers: set[int]) -> bool:
+    reduced_over = [reduction.group for reduction in reductions_of([parameter])]
+    if reduced_over and not getattr(parameter, "_is_sharded", False):
+        return False  # Unlike FSDP's groups, the mesh of `instep.parallelize` is the whole job.
+    if any(peers.issubset(group.ordinals) for group in reduced_over):
+        return False
+    layout = layout_of(parameter)
+    for group in (*reduced_over, *(layout.split_over if layout else ())):
+        if len(peers.intersection(group.ordinals)) > 1:
+            raise ValueError(
+                f"Gradients cannot be summed over replicas {sorted(peers)}, since the model is "
+                f"sharded over {list(group.ordinals)}. Pass groups= of replicas that hold the "
+                "same shard, or call optimizer.step() if no others do."
+            )
+    return True
 
 
 def reduce_gradients(optimizer: Optimizer, groups: Groups = None, pin_layout: bool = True) -> None:
     _narrowing.follow_environment()
     if _job.world_size() > 1 and not _is_for_one_lightning_device():
         # As in torch_xla, the divisor is the job's size whatever the groups are.
-        all_reduce(REDUCE_SUM, _fetch_gradients(optimizer), 1 / _job.world_size(), groups)
+        all_reduce(REDUCE_SUM, _fetch_gradients(optimizer, groups), 1 / _job.world_size(), groups)
 
 
 def _is_for_one_lightning_device() -> bool:

@@ -79,6 +79,10 @@ class XlaFullyShardedDataParallel(_Wrapper):
     ) -> None:
         if isinstance(module, XlaFullyShardedDataParallel):
             raise ValueError("This module is already an XlaFullyShardedDataParallel. Wrap it once.")
+        ordinals = own_group(sharding_groups)
+        group = Group(tuple(ordinals), ordinals.index(instep.ordinal()))
+        _check_implied("sharding_rank", sharding_rank, group.rank)
+        _check_implied("sharding_world_size", sharding_world_size, group.size)
         if auto_wrap_policy is not None:
             wrap = functools.partial(
                 auto_wrapper_callable or XlaFullyShardedDataParallel,
@@ -98,14 +102,13 @@ class XlaFullyShardedDataParallel(_Wrapper):
         _materialize(module, param_init_fn)
         # Transformers finds the model at `.module.module`.
         super().__init__(_Wrapper(module.to(instep.device())))
-        ordinals = own_group(sharding_groups)
-        self.rank, self.world_size = ordinals.index(instep.ordinal()), len(ordinals)
+        self.rank, self.world_size = group.rank, group.size
+        self._ordinals = ordinals
         self.compute_dtype = compute_dtype or torch.float32
         if buffer_dtype is not None:
             for buffer in module.buffers():
                 if buffer.is_floating_point():
                     buffer.data = buffer.to(buffer_dtype)
-        group = Group(tuple(ordinals), self.rank)
         whole = [x for x in shard_state(module, group, "parameters") if not reducers_of([x])]
         if whole and group.size > 1:
             Reducer(whole, group)
@@ -133,6 +136,11 @@ class XlaFullyShardedDataParallel(_Wrapper):
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, groups: Groups = None
     ) -> Tensor:
+        if groups and set(own_group(groups)) != set(self._ordinals):
+            raise ValueError(
+                "clip_grad_norm_ takes the norm over the replicas that share the model, "
+                f"{self._ordinals}, not {own_group(groups)}. Pass sharding_groups, or no groups."
+            )
         return instep.clip_grad_norm_(self.parameters(), max_norm, norm_type)
 
     def get_original_names_and_sharded_parameters(self) -> Iterable[tuple[str, nn.Parameter]]:
@@ -143,6 +151,14 @@ class XlaFullyShardedDataParallel(_Wrapper):
         layouts = {name: layout_of(x) for name, x in self.named_parameters(remove_duplicate=False)}
         shapes = {name: list(layout.whole_shape) for name, layout in layouts.items() if layout}
         return {"world_size": self.world_size, "rank": self.rank, "whole_shapes": shapes}
+
+
+def _check_implied(name: str, given: int | None, implied: int) -> None:
+    if given not in (None, implied):
+        raise ValueError(
+            f"{name} is {given}, but sharding_groups makes it {implied}. List each group's "
+            f"replicas in the order of their ranks, and leave {name} out."
+        )
 
 
 def _shared_parameters(module: nn.Module) -> set[nn.Parameter]:
