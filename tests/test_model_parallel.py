@@ -52,6 +52,11 @@ def train(library, model, device):
     return weights_of(model)
 
 
+def clipped(model, clip, device, loss):
+    loss(model.to(device)(TOKENS[0].to(device)), TOKENS[1].to(device)).mean().backward()
+    return clip(model.parameters(), 0.01).cpu(), model.scattering.bias.grad.cpu()
+
+
 def draws(device):
     def dropped(x):
         with tracker.fork():
@@ -86,6 +91,11 @@ def replica():
     found["trained"] = train(model_parallel, ours, "xla"), train(fairscale, theirs, "cpu")
     found["trained whole"] = instep.full_state_dict(ours)
     found["master"] = ours.down.get_master_weight().cpu()
+    found["clipped"] = [
+        clipped(Model(model_parallel), clip, device, model_parallel.vocab_parallel_cross_entropy)
+        for clip in (instep.clip_grad_norm_, nn.utils.clip_grad_norm_)
+        for device in ("xla", "cpu")
+    ]
     total = torch.ones(1, device="xla")
     dist.all_reduce(total, group=model_parallel.get_model_parallel_group())
     found["groups"] = total.item(), model_parallel.get_data_parallel_world_size()
@@ -115,6 +125,16 @@ def test_the_whole_model_trains_as_on_one_cpu(results):
     expected = eager(TOKENS, loss=loss, model=plain)
     assert_close(results[1]["trained whole"], expected)
     assert_close(results[1]["master"], expected["down.weight"])
+
+
+def test_clipping_takes_the_whole_models_norm(results):
+    plain = Plain()
+    plain.load_state_dict(results[0]["whole"])
+    expected = clipped(
+        plain, nn.utils.clip_grad_norm_, "cpu", lambda x, labels: F.cross_entropy(x.mT, labels)
+    )
+    assert expected[0] > 0.01
+    assert_close([found["clipped"] for found in results], [[expected] * 4] * 2, tolerance=1e-6)
 
 
 def test_groups_work_with_torch_distributed(results):

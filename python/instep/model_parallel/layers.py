@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from instep._cutting import keep_share
 from instep._native import core
+from instep._shard_gradients import watch_shards
 from instep._split_layers import check_divides
 from instep.model_parallel.initialize import model_group
 from instep.model_parallel.mappings import (
@@ -160,6 +161,7 @@ def _split_weight(
     check_divides(f"{type(layer).__name__}'s weight", shape[dim] // stride, unit, model_group())
     whole = torch.empty(shape)
     initialize(whole)
+    watch_shards([layer])  # So that clipping takes the whole gradient's norm.
     return _share_of(whole, dim, stride), whole
 
 
