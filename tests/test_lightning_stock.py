@@ -44,7 +44,7 @@ def test_a_constant_logged_over_uneven_samples_stays_constant(fitted):
 
 
 def test_predict(results):
-    results["predict"]
+    assert results["predict"] == [None]  # It raised nothing. The replicas wrote their shares.
     seen = []
     for indices, outputs in results["predictions"]:
         order = [index for batch in indices for index in batch]

@@ -63,6 +63,16 @@ def test_the_best_checkpoint_is_one_file_of_whole_cpu_tensors(launched):
     assert moments == [parameter.shape for parameter in model.parameters()]
 
 
+def test_the_caller_names_the_folder_that_the_replicas_logged_to(launched, results):
+    (written,) = results.folder.glob("launched/*/*/metrics.csv")
+    assert launched["log_dirs"] == [str(written.parent)] * 2
+
+
+def test_the_caller_warns_that_its_checkpoint_has_no_optimizer(launched):
+    (warning,) = (each for each in launched["warnings"] if "no optimizer or scheduler" in each)
+    assert "only-False.ckpt" in warning
+
+
 def test_it_resumes_in_another_layout(launched):
     assert_close(launched["resumed"], eager(batches(2, shuffled=True), adam, clip=0.2))
     assert launched["steps"] == 8
@@ -84,7 +94,9 @@ def test_fabric_trains_saves_loads_and_accumulates(results):
     optimizer = sgd(model.parameters())
     eager(batches(), lambda _: optimizer, model=model)
     assert_close(torch.load(results.folder / "fabric.ckpt")["model"], model.state_dict())
-    expected = eager(batches(), lambda _: optimizer, accumulate=4, model=model)
+    gradients = torch.autograd.grad(loss_of(model, samples()[:]), list(model.parameters()))
+    assert torch.nn.utils.get_total_norm(gradients) > 0.1  # So the clipping acts.
+    expected = eager(batches(), lambda _: optimizer, clip=0.1, accumulate=4, model=model)
     assert_close(results["launched_fabric"][0], expected)
 
 
@@ -141,6 +153,56 @@ def test_bf16_mixed(results):
     assert_close(weights, eager(epoch(), loss=torch.autocast("cpu")(loss_of)), tolerance=2e-3)
 
 
+def test_16_mixed_scales_by_default_and_keeps_a_users_scaler(results):
+    expected = eager(epoch(), loss=torch.autocast("cpu", torch.float16)(loss_of))
+    for runs in results["f16_mixed"]:
+        # The user's starts at 4, and doubles after every two steps.
+        assert [run[1:] for run in runs] == [(torch.float16, 2**16), (torch.float16, 16)]
+        # It has 3 bits more than bfloat16.
+        assert_close([run[0] for run in runs], [expected] * 2, tolerance=2e-3 / 8)
+
+
+def test_bf16_true(results):
+    for weights, dtype in results["bf16_true"]:
+        assert {dtype, *(x.dtype for x in weights.values())} == {torch.bfloat16}
+        # Four steps, each of which rounds weights under 1 to a multiple of 2**-8.
+        assert_close({name: x.float() for name, x in weights.items()}, eager(epoch()), 1e-2)
+
+
+def test_sequence_parallelism(results):
+    for weights, lengths in results["by_sequence"]:
+        assert lengths == {4}  # Of 8.
+        assert_close(weights, eager(epoch()))
+
+
+def test_fabric_with_tensor_parallelism(results):
+    # Tensor peers share one loader's batches, of 4.
+    expected = eager(samples()[part] for part in torch.arange(32).split(4))
+    for weights, outputs in results["fabric_by_tensor"]:
+        assert outputs == {(3, torch.float32)}  # Of 6 features.
+        assert_close(weights, expected)
+
+
+def test_fabric_with_mixed_precision(results):
+    def loss(model, batch):
+        # Fabric's autocast ends with the model's call.
+        return loss_of(lambda x: torch.autocast("cpu")(model)(x).float(), batch)
+
+    for weights, outputs in results["fabric_mixed"]:
+        assert outputs == {(6, torch.bfloat16)}
+        assert_close(weights, eager(batches(), loss=loss), tolerance=2e-3)
+
+
+def test_sharded_replicas_predict_different_numbers_of_batches(results):
+    expected = Net()(samples(5)[:][0]).detach()
+    assert_close(results["uneven_predictions"], [expected[k::2].split(2) for k in (0, 1)])
+
+
+def test_one_devices_metrics_are_its_own_until_its_run_ends(results):
+    # The sampler pads 5 samples to 6.
+    assert results["metrics_alone"] == [(6, 4, False, 8), (6, 8, False, 8)]
+
+
 def test_the_model_is_plain_again_after_fit(results):
     expected = eager(epoch())
     for weights, on_cpu, _, _ in results["lent_twice"]:
@@ -174,6 +236,7 @@ def test_a_replicas_failure_reaches_the_caller(results):
 
 
 def test_refusals(results):
-    causes = "needs a multiple of that many replicas", "or [k] for one device", "shard must be"
+    causes = "needs a multiple of that many replicas", "or [k] for one device"
+    causes += tuple(f"InstepStrategy: {name}" for name in ("shard", "plan", "sequence_parallel"))
     for error, cause in zip(results["refusals"][0], causes, strict=True):
         assert cause in error

@@ -1,5 +1,8 @@
 """InstepStrategy, started with plain python. It launches its own replicas, and is run in some."""
 
+import pickle
+import warnings
+
 import lightning
 import torch
 import torchmetrics
@@ -18,6 +21,7 @@ from common import (
 )
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
 from lightning_models import Classifier, Contrastive, fabric_loop, trainer
 from torch.utils.data import DataLoader
 
@@ -53,14 +57,21 @@ def launched():
         gradient_clip_val=0.2,
         enable_checkpointing=True,
         callbacks=[keep],
+        logger=CSVLogger(folder() / "launched"),
     )
     fitter.fit(model)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        for weights_only in True, False:
+            fitter.save_checkpoint(folder() / f"only-{weights_only}.ckpt", weights_only)
     resumed = Classifier(adam)
     options = {"devices": 2, "max_epochs": 2, "gradient_clip_val": 0.2}
     resumer = trainer("resumed", strategy=InstepStrategy(shard="optimizer"), **options)
     resumer.fit(resumed, ckpt_path=keep.best_model_path)
     return {
         "weights": weights_of(model.net),
+        "log_dirs": [fitter.log_dir, fitter.logger.log_dir],
+        "warnings": [str(each.message) for each in warned],
         "best": keep.best_model_path,
         "metrics": {name: float(value) for name, value in fitter.callback_metrics.items()},
         "resumed": weights_of(resumed.net),
@@ -81,7 +92,7 @@ def launched_fabric():
             own = fabric.to_device([part.chunk(2)[fabric.global_rank] for part in batch])
             with fabric.no_backward_sync(model, enabled=index < 3):
                 fabric.backward(loss_of(model, own) / 4)
-        fabric.clip_gradients(model, optimizer, max_norm=1e3)
+        fabric.clip_gradients(model, optimizer, max_norm=0.1)
         optimizer.step()
         return instep.full_state_dict(model.module)
 
@@ -93,6 +104,8 @@ def refusals():
         error_of(lambda: trainer("no", strategy=InstepStrategy(tensor_parallel=2), devices=3)),
         error_of(lambda: trainer("no", strategy=InstepStrategy(), devices=[0, 1])),
         error_of(lambda: InstepStrategy(shard="all")),
+        error_of(lambda: InstepStrategy(plan="gpt2")),
+        error_of(lambda: InstepStrategy(sequence_parallel=True)),
     ]
 
 
@@ -163,14 +176,75 @@ def skipped_when_sharded():
     return fitted(Skipping(), InstepStrategy(shard="optimizer"), **options)
 
 
-def bf16_mixed():
-    class Watched(Classifier):
-        def training_step(self, batch, index):
-            self.computed_in = self.net(batch[0]).dtype
-            return super().training_step(batch, index)
+class Typed(Classifier):
+    def training_step(self, batch, index):
+        self.computed_in = self.net(batch[0]).dtype
+        return super().training_step(batch, index)
 
-    model = Watched()
+
+def bf16_mixed():
+    model = Typed()
     return fitted(model, precision="bf16-mixed"), model.computed_in
+
+
+def f16_mixed():
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
+    found = []
+    for options in (
+        {"precision": "16-mixed"},
+        {"plugins": MixedPrecision("16-mixed", "cpu", scaler)},
+    ):
+        model = Typed()
+        weights = fitted(model, **options)
+        found.append((weights, model.computed_in, model.trainer.scaler.get_scale()))
+    return found
+
+
+def bf16_true():
+    model = Typed()
+    return fitted(model, precision="bf16-true"), model.computed_in
+
+
+def by_sequence():
+    """A batch's rows stand for tokens."""
+    model, lengths = Classifier(loaders=1), set()
+    model.net.up.register_forward_pre_hook(lambda _, inputs: lengths.add(len(inputs[0])))
+    strategy = InstepStrategy(2, plan={**PLAN, "net": "block"}, sequence_parallel=True)
+    return fitted(model, strategy), lengths
+
+
+def in_fabric(strategy, **options):
+    fabric, model, outputs = lightning.Fabric(strategy=strategy, **options), Net(), set()
+    model.up.register_forward_hook(lambda _, __, y: outputs.add((y.size(1), y.dtype)))
+    fabric.launch()
+    fabric_loop(fabric, model)
+    return instep.full_state_dict(model), outputs
+
+
+def fabric_by_tensor():
+    return in_fabric(InstepStrategy(tensor_parallel=2, plan=PLAN))
+
+
+def fabric_mixed():
+    return in_fabric(InstepStrategy(), precision="bf16-mixed")
+
+
+def uneven_predictions():
+    predictor = trainer("uneven", strategy=InstepStrategy(shard="parameters"))
+    return predictor.predict(Classifier(), DataLoader(samples(5), 2))
+
+
+def metrics_alone():
+    class Pickling(Scored):
+        def on_validation_end(self):
+            pickle.dumps(self.seen)
+
+    def seen(count, **options):
+        judge = trainer("folds", strategy=InstepStrategy(), limit_val_batches=1.0, **options)
+        return judge.validate(model, DataLoader(samples(count), 4), verbose=False)[0]["seen"]
+
+    model, k = Pickling(), instep.ordinal()
+    return seen(5), seen(4 + 4 * k, devices=[k]), b"instep" in pickle.dumps(model.seen), seen(8)
 
 
 def lent_twice():
@@ -226,7 +300,9 @@ def compilations():
 
 def in_replica():
     cases = reduced_before_hooks, accumulated, gathered, manual, skipped, skipped_when_sharded
-    record([*cases, bf16_mixed, lent_twice, alone, compilations], instep.ordinal())
+    cases += bf16_mixed, f16_mixed, bf16_true, by_sequence, fabric_by_tensor, fabric_mixed
+    cases += uneven_predictions, metrics_alone, lent_twice, alone, compilations
+    record(cases, instep.ordinal())
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ class ForFabric(Replicas, ParallelStrategy):
         module.to(self.root_device)
 
     def setup_module(self, module: nn.Module) -> nn.Module:
-        self._spread(module)
+        self._spread(module, self.shard)
         return module
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.fabric.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.trainer.states import TrainerFn
 
 from instep import _job, _spawn
@@ -62,6 +63,7 @@ def _run_trainer(call: Callable[[], Any], trainer: Trainer) -> dict[str, Any]:
         else None,
         "loaders": len(trainer.num_predict_batches),
         "metrics": (trainer.callback_metrics, trainer.logged_metrics),
+        "versions": [logger.version for logger in _numbered_loggers(trainer)],
         "callbacks": {
             callback.state_key: callback.state_dict()
             for callback in trainer.callbacks  # type: ignore[attr-defined]
@@ -69,11 +71,18 @@ def _run_trainer(call: Callable[[], Any], trainer: Trainer) -> dict[str, Any]:
     }
 
 
+def _numbered_loggers(trainer: Trainer) -> list[Any]:
+    """Left alone, these would name the next free folder, not the one that the replicas wrote."""
+    return [each for each in trainer.loggers if isinstance(each, CSVLogger | TensorBoardLogger)]
+
+
 def _adopt(trainer: Any, outcome: dict[str, Any]) -> None:
     _load_weights(trainer.lightning_module, outcome["weights"])
     trainer.state = outcome["state"]
     trainer.callback_metrics.update(outcome["metrics"][0])
     trainer.logged_metrics.update(outcome["metrics"][1])
+    for logger, version in zip(_numbered_loggers(trainer), outcome["versions"], strict=False):
+        logger._version = version
     if outcome["progress"] is None:
         return
     trainer.fit_loop.load_state_dict(outcome["progress"])

@@ -10,6 +10,7 @@ from lightning.fabric.utilities.rank_zero import rank_zero_only
 from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor, nn
 from torchmetrics import Metric
+from torchmetrics.metric import jit_distributed_available
 
 import instep
 from instep import _job
@@ -100,12 +101,17 @@ class Replicas:
         if self.world_size > 1 and not dist.is_initialized():
             dist.init_process_group("xla")
 
-    def _spread(self, model: nn.Module) -> None:
+    def _spread(self, model: nn.Module, shard: str | None) -> None:
+        metrics = [m for m in model.modules() if isinstance(m, Metric) and not m.process_group]
+        for metric in metrics:
+            if self.world_size < _job.world_size():  # The default group holds other folds.
+                metric.distributed_available_fn = _never_distributed
+            elif metric.distributed_available_fn is _never_distributed:  # Fabric undoes nothing.
+                metric.distributed_available_fn = jit_distributed_available
         if self.world_size == 1:
             model.to(self.root_device)
             return
-        instep.parallelize(model, self._mesh, self.plan, self.shard, self.sequence_parallel)
-        metrics = [m for m in model.modules() if isinstance(m, Metric) and not m.process_group]
+        instep.parallelize(model, self._mesh, self.plan, shard, self.sequence_parallel)
         if metrics and self.tensor_parallel > 1:  # Tensor peers would count each sample again.
             own, _ = dist.new_subgroups_by_enumeration(self._mesh.groups_along("data"))
             for metric in metrics:
@@ -154,9 +160,18 @@ def aim_at_device(precision: T) -> T:
     """Lightning builds mixed precision for CUDA whenever the accelerator is not one of its own."""
     if isinstance(precision, MixedPrecision | FabricMixedPrecision) and precision.device != "xla":
         precision.device = "xla"
-        if precision.scaler is not None and precision.scaler._device != "xla":
-            precision.scaler = torch.amp.GradScaler("xla")
+        if (scaler := precision.scaler) is not None:
+            if scaler._device == "cuda" and not scaler.is_enabled():
+                # Without CUDA it has turned itself off, and has kept no settings.
+                precision.scaler = torch.amp.GradScaler("xla")
+            else:
+                scaler._device = "xla"
     return precision
+
+
+def _never_distributed() -> bool:
+    """A metric's `distributed_available_fn`. Unlike a lambda, it can be pickled with the metric."""
+    return False
 
 
 def _op_name(op: Any) -> str:

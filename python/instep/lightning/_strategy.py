@@ -7,7 +7,6 @@ from typing import Any
 from lightning.fabric.strategies.parallel import ParallelStrategy as FabricStrategy
 from lightning.pytorch.strategies import ParallelStrategy as TrainerStrategy
 
-from instep._sharded_state import check_kind
 from instep.lightning._accelerator import InstepAccelerator
 from instep.lightning._fabric import ForFabric, SyncControl
 from instep.lightning._replicas import Replicas
@@ -43,9 +42,23 @@ class InstepStrategy(ForTrainer, ForFabric):  # type: ignore[misc]
     ) -> None:
         if not isinstance(tensor_parallel, int) or tensor_parallel < 1:
             raise ValueError(
-                f"tensor_parallel must be a positive integer, not {tensor_parallel!r}."
+                "InstepStrategy: tensor_parallel must be a positive integer, "
+                f"not {tensor_parallel!r}."
             )
-        check_kind(shard)
+        if shard not in (None, "optimizer", "parameters"):
+            raise ValueError(
+                f'InstepStrategy: shard must be "optimizer", "parameters" or None, not {shard!r}.'
+            )
+        if plan is not None and not isinstance(plan, Mapping):
+            raise TypeError(
+                'InstepStrategy: plan must be a dict, such as {"*.up": "column", "*.down": "row"}, '
+                f"not {plan!r:.80}. GPT-2, Llama and BERT need none."
+            )
+        if sequence_parallel and tensor_parallel == 1:
+            raise ValueError(
+                "InstepStrategy: sequence_parallel splits tokens along the tensor axis. "
+                "Pass tensor_parallel=2 or more."
+            )
         Replicas.__init__(self, tensor_parallel, shard, plan, sequence_parallel)
         accelerator = InstepAccelerator()
         FabricStrategy.__init__(self, accelerator)

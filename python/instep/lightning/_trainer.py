@@ -1,6 +1,7 @@
 """The strategy, as the Trainer calls it."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 
 import instep
+from instep import _job
 from instep._checkpoint.together import meet
 from instep._parallel import reducers_of, reductions_of
 from instep._undo import Undo
@@ -53,9 +55,11 @@ class ForTrainer(Replicas, ParallelStrategy):
         instep.sync()
 
     def model_to_device(self) -> None:
+        # Lightning does not pad predictions, so a replica may lack the batch to gather shards in.
+        is_predicting = self._module.trainer.state.fn == TrainerFn.PREDICTING
         self._undo = Undo(self._module)
         with self._undo.recording():
-            self._spread(self._module)
+            self._spread(self._module, None if is_predicting else self.shard)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
@@ -175,4 +179,12 @@ class ForTrainer(Replicas, ParallelStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
+        is_launcher = self.is_distributed and _job.world_size() == 1
+        if is_launcher and checkpoint.get("optimizer_states") == []:
+            warnings.warn(
+                f"{filepath} will hold no optimizer or scheduler state, which ended with the "
+                "replicas. To resume, save from a ModelCheckpoint. For the weights alone, pass "
+                "weights_only=True.",
+                stacklevel=4,
+            )
         self._write(checkpoint, filepath, storage_options)
