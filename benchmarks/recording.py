@@ -14,8 +14,10 @@ from torch import Tensor
 import instep
 
 CHAINS = 8
-OPS_IN_A_ROUND = 16_000
-ROUNDS = 9
+# XLA would take minutes to compile steps that are much larger.
+SIZES = 80, 320, 1_600
+OPS_IN_A_ROUND = 4_800
+ROUNDS = 20
 
 Op = Callable[[Tensor, Tensor], Tensor]
 OPS: dict[str, Op] = {
@@ -49,13 +51,12 @@ def microseconds(op: Op, device: str, count: int) -> float:
 
 def main() -> None:
     warnings.filterwarnings("ignore", ".*keeps compiling")
-    sizes = 80, 800, 8_000
-    dispatcher = microseconds(lambda x, _: torch.empty_like(x), "cpu", sizes[-1])
+    dispatcher = microseconds(lambda x, _: torch.empty_like(x), "cpu", SIZES[-1])
     print(f"Microseconds for each op, above the dispatcher's {dispatcher:.2f}:\n")
-    print("| op |", " | ".join(f"{size} ops in a step" for size in sizes), "|")
-    print("|---" * (len(sizes) + 1) + "|")
+    print("| op |", " | ".join(f"{size} ops in a step" for size in SIZES), "|")
+    print("|---" * (len(SIZES) + 1) + "|")
     for name, op in OPS.items():
-        costs = (microseconds(op, "xla", size) - dispatcher for size in sizes)
+        costs = (microseconds(op, "xla", size) - dispatcher for size in SIZES)
         print(f"| {name} |", " | ".join(f"{cost:.2f}" for cost in costs), "|", flush=True)
 
 
