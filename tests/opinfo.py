@@ -1,6 +1,6 @@
 """Runs PyTorch's operator database on the device, against the CPU, and prints the coverage.
 
-python tests/opinfo.py                    # Every entry and sample, which takes about an hour.
+python tests/opinfo.py                    # Every entry and sample, which takes hours.
 python tests/opinfo.py --samples 4 topk   # Entries whose names match, with a few samples each.
 """
 

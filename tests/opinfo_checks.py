@@ -58,7 +58,7 @@ def moved(entry, arguments, device):
         return copies[id(x)]
 
     def move(x):
-        if isinstance(x, torch.Tensor):
+        if isinstance(x, torch.Tensor) and not x.is_meta:
             if x.layout != torch.strided or x.is_conj() or x.is_neg():
                 return x.detach().to(device, copy=True).requires_grad_(x.requires_grad)
             count = x.untyped_storage().nbytes() // x.element_size()

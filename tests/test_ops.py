@@ -162,6 +162,7 @@ def test_integer_ops_are_exact(dtype):
     assert counts["fallbacks"] == {}
 
 
+@pytest.mark.filterwarnings("ignore:torch.cholesky is deprecated")
 def test_edge_cases_are_exact():
     def family(x):
         powers = on(x, [2.0**i for i in range(-40, 40)])
@@ -172,7 +173,8 @@ def test_edge_cases_are_exact():
             *(F.interpolate(image, scale_factor=factor) for factor in (1.1, 2.1)),
             F.interpolate(image, scale_factor=1.1, mode="bilinear", antialias=True),
             torch.arange(2**60, 2**60 + 3, device=x.device), (x * 0 // -3).signbit(),
-            F.threshold(on(x, [0.1], torch.bfloat16), 0.1, 7), on(x, [3, -1, 2]) ** on(x, [70, -3, -1]),
+            F.threshold(on(x, [0.1], torch.bfloat16), 0.1, 7),
+            on(x, [3, -1, 2]) ** on(x, [70, -3, -1]),
             torch.cholesky(torch.eye(2, device=x.device) * 4), *x.repeat(1, 800).topk(5),
             torch.isin(on(x, range(0, 4000, 3)), on(x, range(0, 4000, 2))),
         ]  # fmt: skip

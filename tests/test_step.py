@@ -143,6 +143,18 @@ def test_a_chain_of_100_000_ops_is_cut_into_a_few_programs_that_repeat():
     assert counts["compilations"] <= 2
 
 
+def test_ops_that_feed_each_other_crosswise_match_eager():
+    """XLA would copy each into all of its readers, and compile for minutes."""
+
+    def run(lanes):
+        for i in range(400):
+            lanes[i % 16] = (lanes[(5 * i + 1) % 16] + lanes[(7 * i + 3) % 16]) * 0.5
+        return torch.stack(lanes).cpu()
+
+    x = torch.rand(16, 8)
+    assert torch.equal(run([row.to("xla") for row in x]), run(list(x)))
+
+
 @pytest.mark.parametrize("names", ["exp tanh log rsqrt sigmoid sin cos expm1 atan", "erf", "tan"])
 def test_bits_are_the_same_in_a_step_that_repeats_its_ops(names):
     """Such a step is compiled by other emitters."""

@@ -24,12 +24,13 @@ std::span<IValue> arguments_of(const OperatorHandle& handle, Stack& stack) {
 
 bool is_on_device(const IValue& x) { return x.isTensor() && x.toTensor().is_xla(); }
 
-bool overlap(std::span<const IValue> inputs, std::span<const IValue> outs) {
+// Raises if an input shares only some of its elements with an output.
+bool writes_over_input(std::span<const IValue> inputs, std::span<const IValue> outs) {
   bool found = false;
-  for_each_tensor(inputs, [&](const at::Tensor& input) {
-    for_each_tensor(outs, [&](const at::Tensor& out) {
-      const at::MemOverlapStatus status = at::get_overlap_status(out, input);
-      found |= status == at::MemOverlapStatus::Full || status == at::MemOverlapStatus::Partial;
+  for_each_tensor(outs, [&](const at::Tensor& out) {
+    for_each_tensor(inputs, [&](const at::Tensor& input) {
+      at::assert_no_partial_overlap(out, input);
+      found |= at::get_overlap_status(out, input) == at::MemOverlapStatus::Full;
     });
   });
   return found;
@@ -98,23 +99,21 @@ class CopyingKernel final : public c10::OperatorKernel {
     const auto inputs = arguments.first(functional_.schema().arguments().size());
     if (!std::ranges::all_of(outs, is_on_device)) return fall_back(handle, stack);
 
-    // Whether such an op may write over its input is for eager PyTorch to say.
-    if (!is_in_place_ && !is_pointwise_ && overlap(inputs, outs)) return fall_back(handle, stack);
-
     Stack results(inputs.begin(), inputs.end());
     functional_.callBoxedForDispatchKey(c10::DispatchKey::XLA, results);
     for (size_t i = 0; i < count; ++i) {
       if (!fits(results[i].toTensor(), outs[i].toTensor())) return fall_back(handle, stack);
     }
     for (size_t i = 0; i < count; ++i) {
-      const at::Tensor& out = outs[i].toTensor();
-      at::assert_no_internal_overlap(out);
-      for (const IValue& input : inputs) {
-        if (is_on_device(input)) at::assert_no_partial_overlap(out, input.toTensor());
-      }
-      resize_output(out, results[i].toTensor());
-      copy(out, results[i].toTensor());
-      results[i] = out;
+      at::assert_no_internal_overlap(outs[i].toTensor());
+      resize_output(outs[i].toTensor(), results[i].toTensor());
+    }
+    // Whether such an op may write over its input is for eager PyTorch to say.
+    if (writes_over_input(inputs, outs) && !is_in_place_ && !is_pointwise_)
+      return fall_back(handle, stack);
+    for (size_t i = 0; i < count; ++i) {
+      copy(outs[i].toTensor(), results[i].toTensor());
+      results[i] = outs[i];
     }
     torch::jit::drop(*stack, arguments.size());
     stack->insert(stack->end(), results.begin(), results.end());

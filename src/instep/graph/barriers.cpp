@@ -7,6 +7,8 @@ namespace instep::graph {
 namespace {
 
 constexpr int kLongestFusion = 64;
+// XLA copies a shared op into each of its readers, so ops that feed each other crosswise multiply.
+constexpr int kMostCopiedOps = 12;
 
 struct Call {
   bool is_kernel = false;
@@ -42,7 +44,7 @@ std::vector<Call> calls_of(const Program& program) {
 
 std::vector<Uses> uses_of(const Program& program, const std::vector<Call>& calls) {
   std::vector<Uses> uses(calls.back().end_of_results);
-  if (std::ranges::none_of(calls, &Call::is_kernel)) return uses;
+  const bool has_kernels = std::ranges::any_of(calls, &Call::is_kernel);
   for (int i = 0; i < std::ssize(calls); ++i) {
     for (const int operand : calls[i].operands) {
       Uses& array = uses[operand];
@@ -55,7 +57,7 @@ std::vector<Uses> uses_of(const Program& program, const std::vector<Call>& calls
   }
   for (const Program::Output& output : program.outputs) {
     ++uses[output.array].reads;
-    uses[output.array].is_in_memory = true;
+    uses[output.array].is_in_memory = has_kernels;
   }
   return uses;
 }
@@ -68,20 +70,26 @@ std::vector<std::vector<int>> place_barriers(const Program& program) {
   const std::vector<Uses> uses = uses_of(program, calls);
   std::vector<std::vector<int>> barriers(calls.size());
 
-  // For each array, how many fusible ops in a row lead to it.
+  // For each array, how many fusible ops lead to it: in a row, and along all paths.
   std::vector<int> chains(uses.size());
+  std::vector<int> trees(uses.size());
   for (size_t i = 0; i < calls.size(); ++i) {
     const Call& call = calls[i];
     if (call.is_kernel) continue;
     int chain = 0;
-    for (const int operand : call.operands) chain = std::max(chain, chains[operand] + 1);
+    int tree = 1;
+    for (const int operand : call.operands) {
+      chain = std::max(chain, chains[operand] + 1);
+      tree += trees[operand];
+    }
     for (int array = call.first_result; array < call.end_of_results; ++array) {
       const bool is_scalar = program.calls[i]->results[array - call.first_result].rank() == 0;
-      const bool is_shared = uses[array].is_in_memory && uses[array].reads > 1 && !is_scalar;
-      if (is_shared || chain >= kLongestFusion) {
+      const bool is_costly = (uses[array].is_in_memory && !is_scalar) || tree > kMostCopiedOps;
+      if ((is_costly && uses[array].reads > 1) || chain >= kLongestFusion) {
         barriers[i].push_back(array);
       } else {
         chains[array] = chain;
+        trees[array] = std::min(tree, kMostCopiedOps);
       }
     }
   }
