@@ -18,7 +18,7 @@ demo: build
 test: test-cpp test-python
 
 test-python: build .venv/test
-	pytest -n 2 --dist loadgroup $(ARGS)
+	pytest -n 2 --dist loadfile $(ARGS)
 
 test-cpp: configure-tests
 	cmake --build build

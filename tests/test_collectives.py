@@ -82,11 +82,7 @@ def outcomes_of(way, replicas):
 
 def jobs(*counts):
     """Tests of one job share its launch, so they must share a worker."""
-    return [
-        pytest.param((way, n), id=f"{way}-{n}", marks=pytest.mark.xdist_group(f"{way}-{n}"))
-        for way in WAYS
-        for n in counts
-    ]
+    return [pytest.param((way, n), id=f"{way}-{n}") for way in WAYS for n in counts]
 
 
 @pytest.fixture(params=jobs(2, 3, 4, 8))

@@ -204,7 +204,6 @@ def outcomes(way):
     return launch_by(way, lambda: {each.__name__: each(True) for each in SCENARIOS}, replicas=2)
 
 
-@pytest.mark.xdist_group("scenarios")
 @pytest.mark.parametrize("way", ["shared memory", "threads"])
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda each: each.__name__)
 def test_scenario_matches_one_device(scenario, way):

@@ -7,8 +7,6 @@ from common import BATCH, Net, adam, assert_close, batches, eager, samples, weig
 
 from program_support import run_program
 
-pytestmark = [pytest.mark.xdist_group("hugging face"), pytest.mark.timeout(480)]
-
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):

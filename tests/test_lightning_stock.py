@@ -6,8 +6,6 @@ from common import Net, adam, assert_close, batches, contrastive_loss, eager, lo
 
 from program_support import run_program
 
-pytestmark = [pytest.mark.xdist_group("stock lightning"), pytest.mark.timeout(480)]
-
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):

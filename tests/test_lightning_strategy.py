@@ -19,8 +19,6 @@ from common import (
 
 from program_support import run_program
 
-pytestmark = [pytest.mark.xdist_group("lightning strategy"), pytest.mark.timeout(480)]
-
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):

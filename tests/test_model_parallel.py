@@ -10,8 +10,6 @@ from torch.nn import functional as F
 import instep
 from instep import model_parallel
 
-pytestmark = pytest.mark.xdist_group("model_parallel")
-
 TOKENS = torch.randint(12, (3, 4, 5), generator=torch.Generator().manual_seed(0))
 
 

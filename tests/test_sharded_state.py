@@ -4,9 +4,11 @@ import contextlib
 import copy
 import functools
 import gc
+import os
 import tempfile
 import time
 import traceback
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -16,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import instep
 from instep._layout import layout_of
+from quick_compiler import FLAGS
 from support import counting
 
 KINDS = ["optimizer", "parameters"]
@@ -469,7 +472,8 @@ def failures(request):
         for item in request.session.items
         if getattr(item, "function", None) is test_two_processes
     ]
-    return instep.launch(run_scenarios, (selected,), replicas=2)
+    with mock.patch.dict(os.environ, XLA_FLAGS=FLAGS):
+        return instep.launch(run_scenarios, (selected,), replicas=2)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -11,8 +11,6 @@ from common import Net, adam, assert_close, batches, eager, loss_of
 from program_support import run_program
 from support import INSTEP, Job, write_script
 
-pytestmark = [pytest.mark.xdist_group("torch_xla"), pytest.mark.timeout(480)]
-
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):

@@ -30,13 +30,14 @@ Value take_flat(Value x, Value index) {
 }
 
 // Which element each of the `total` places of the result repeats.
-Value repeat_interleave(Value repeats, std::optional<int64_t> total) {
-  require(repeats.rank() == 1 && total, "the result's size depends on the data");
+Value repeat_interleave(Value repeats, std::optional<int64_t> output_size) {
+  const int64_t total = output_size.value_or(-1);
+  require(repeats.rank() == 1 && total >= 0, "the result's size depends on the data");
   const Value counts = as_indices(repeats);
-  context().check_values(reduce_min(counts >= 0, {0}) & equal(reduce_sum(counts, {0}), *total),
+  context().check_values(reduce_min(counts >= 0, {0}) & equal(reduce_sum(counts, {0}), total),
                          "the repeats must not be negative, and must add up to output_size.");
   const Value ends =
-      put(zeros(DType::kI64, {*total}), 0, running_sum(counts, 0), full_like(counts, 1), add);
+      put(zeros(DType::kI64, {total}), 0, running_sum(counts, 0), full_like(counts, 1), add);
   return convert(running_sum(ends, 0), repeats.dtype());
 }
 

@@ -21,8 +21,8 @@ struct Axis {
   int64_t from;
   int64_t to;
   DType dtype;
-  // What the user scaled by, which `to` has been rounded from.
-  std::optional<double> factor;
+  // What the user scaled by, which `to` has been rounded from. Zero if they gave a size.
+  double factor = 0;
   bool aligns_corners = false;
 
   // From one slice of the result to the next, in slices of the input.
@@ -31,7 +31,7 @@ struct Axis {
       return static_cast<double>(a) / static_cast<double>(b);
     };
     if (aligns_corners) return to > 1 ? ratio(from - 1, to - 1) : 0;
-    return factor > 0 ? 1 / *factor : ratio(from, to);
+    return factor > 0 ? 1 / factor : ratio(from, to);
   }
 
   Value slices() const { return iota(context(), {dtype, {to, 1}}, 0); }
@@ -142,7 +142,7 @@ std::vector<Taps> upsampling(Filter filter, const Shape& input, const Shape& siz
     all.push_back(filter({.from = input[i + 2],
                           .to = sizes[i],
                           .dtype = dtype == DType::kF64 ? dtype : DType::kF32,
-                          .factor = is_whole ? std::nullopt : tail[i + 1].toOptional<double>(),
+                          .factor = is_whole ? 0 : tail[i + 1].toOptional<double>().value_or(0),
                           .aligns_corners = tail[0].isBool() && tail[0].toBool()}));
   }
   return all;
