@@ -96,6 +96,13 @@ Value search_sorted(Value sequence, Value x, bool right) {
                   })[0];
 }
 
+Values only_wanted(Values grads, const std::vector<bool>& wanted) {
+  for (size_t i = 0; i < grads.size(); ++i) {
+    if (!wanted[i]) grads[i] = {};
+  }
+  return grads;
+}
+
 Value in_format_of_inputs(Value result, size_t count) {
   const auto& tensors = context().arguments().tensors;
   const auto is_channels_last = [](const at::Tensor* tensor) {

@@ -43,6 +43,9 @@ Value running_sum(Value x, int64_t dim);
 // Where each of `x` would go in its row of `sequence`: before its equals, or after them.
 Value search_sorted(Value sequence, Value x, bool right);
 
+// Makes null the gradients that a backward op was not asked for.
+Values only_wanted(Values grads, const std::vector<bool>& wanted);
+
 // Stores `result` with its channels last if the op's first tensors have theirs so.
 Value in_format_of_inputs(Value result, size_t count = 1);
 

@@ -36,13 +36,6 @@ Value with_parameters(Value unit, Value weight, Value bias, DType dtype) {
   return in_format_of_inputs(convert(context().seal(unit), dtype));
 }
 
-Values only_wanted(Values grads, const std::vector<bool>& wanted) {
-  for (size_t i = 0; i < grads.size(); ++i) {
-    if (!wanted[i]) grads[i] = {};
-  }
-  return grads;
-}
-
 void move_towards(Value average, Value sample, const Number& momentum) {
   if (!average) return;
   const Value share = momentum.to(sample.dtype());

@@ -1,3 +1,4 @@
+#include "instep/lower/arrays.h"
 #include "instep/lower/kernel.h"
 
 namespace instep::lower {
@@ -70,10 +71,7 @@ Values layer_norm_backward(Value grad, Value x, const Shape& normalized, Value m
              convert(reduce_sum(grad * unit, dims.outer), dims.statistics),
              convert(reduce_sum(grad, dims.outer), dims.statistics)};
   }
-  for (size_t i = 0; i < grads.size(); ++i) {
-    if (!wanted[i]) grads[i] = {};
-  }
-  return grads;
+  return only_wanted(grads, wanted);
 }
 
 INSTEP_LOWER("native_layer_norm", layer_norm);
