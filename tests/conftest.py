@@ -13,10 +13,12 @@ from support import IS_CPU, skip_if_short_of_devices
 # Patterns for the ids of the tests that other platforms skip.
 CPU_ONLY = (
     # They choose their own platform or devices.
+    "test_check.py",
     "test_hosts.py",
     "test_package.py",
     "test_platforms.py",
     "test_torch_xla.py::test_plain_python_spawns_cpu_num_devices",
+    "test_tpu.py",
     # They need the CPU's kernels, or its transport.
     "test_kernels.py",
     "test_launch.py::test_a_signal_to_the_launcher",

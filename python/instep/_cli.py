@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from instep import _doctor, _processes, _summary
+from instep import _check, _doctor, _processes, _summary
 from instep._launch import check_job
 from instep._native import VERSION
 from instep._pickling import pack, unpack
@@ -57,10 +57,11 @@ def _make_parser() -> argparse.ArgumentParser:
         help="raise if replicas differ in a way that could hang a TPU (always so off the CPU)",
     )
     run.add_argument("--report", action="store_true", help="end with where the time went, and why")
-    run.add_argument("script", help="the Python file that each replica runs")
-    run.add_argument(
-        "args", nargs=argparse.REMAINDER, help="the script's own arguments"
-    ).required = False
+    _add_script(run)
+
+    check = add_command("check", _check.check, "Compile a script for a TPU slice, without one.")
+    _check.add_options(check)
+    _add_script(check)
 
     summary = "List versions, plugins and devices, and try an all-reduce."
     _add_platform(add_command("doctor", lambda options: _doctor.run(options.platform), summary))
@@ -71,6 +72,13 @@ def _add_platform(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--platform", help="cpu, cuda, tpu or a PJRT plugin's file (default: PJRT_DEVICE, or cpu)"
     )
+
+
+def _add_script(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("script", help="the Python file that each replica runs")
+    parser.add_argument(
+        "args", nargs=argparse.REMAINDER, help="the script's own arguments"
+    ).required = False
 
 
 def _run(options: argparse.Namespace) -> int:

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from instep import _job, _platform, _processes, _threads
+from instep import _job, _platform, _processes, _rehearsal, _threads
 from instep._native import core
 from instep._pickling import pack
 from instep._report import results_of
@@ -32,6 +32,8 @@ def launch(
     `platform` is "cpu", "cuda", "tpu" or a PJRT plugin's file. By default PJRT_DEVICE says.
     `replicas` is by default one for each of this host's GPUs or TPU chips, and otherwise 1.
     """
+    if _rehearsal.director:
+        _rehearsal.director.become_replica(functools.partial(fn, *args), replicas)
     count, chosen = check_job(replicas, platform)
     if not callable(fn):
         raise TypeError(f"launch takes a function, not {fn!r:.80}. Pass its arguments as args.")

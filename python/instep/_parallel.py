@@ -20,7 +20,7 @@ from instep._save_guard import guard_save_pretrained
 from instep._shard_gradients import watch_shards
 from instep._sharded_state import check_kind, shard_state, states_of
 from instep._splitter import Splitter
-from instep._weights import load_weights
+from instep._weights import loading_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -88,8 +88,9 @@ def parallelize(
         getattr(module, "_instep_is_split", False) for module in model.modules()
     ):
         raise ValueError("This model, or a part of it, is already parallel. Call parallelize once.")
+    load = loading_of(model, weights)
     for name, value in named_state(model):
-        if nn.parameter.is_lazy(value) or (value.is_meta and weights is None):
+        if nn.parameter.is_lazy(value) or (value.is_meta and not load):
             raise ValueError(
                 f"parallelize: {name} has no values yet. Load or initialize it first, "
                 "or pass weights=."
@@ -101,15 +102,15 @@ def parallelize(
         _equalize_random_state(tensor)
         splitter.split()
         model._instep_is_split = True  # type: ignore[assignment]
-    if weights is None:
+    if not load:
         model.to(_job.device())
     core.set_random_stream(data.rank)
     if data.size > 1:
         _equalize(model, data)
         synchronize_batch_norms(model, data)
     whole = list(model.parameters()) if shard is None else shard_state(model, data, shard)
-    if weights is not None:
-        load_weights(model, weights)
+    if load:
+        load()
     # Hooks come last, since loading gives the parameters new tensors.
     if data.size > 1:
         Reducer(whole, data)

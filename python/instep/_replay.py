@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as optimizer_hooks
 
-from instep import _capturable
+from instep import _capturable, _rehearsal
 from instep._imports import after_import
 from instep._native import core
 from instep._parallel import reducers_of, reductions_of
@@ -197,6 +197,8 @@ class _Player:
         for copy, view in copies.values():
             if copy._version > 0:
                 view.copy_(copy)
+        if _rehearsal.director:
+            _rehearsal.director.count_step(self._optimizers.stepped)
         return result
 
     def _copy_moving_views(self, tensors: list[Tensor]) -> dict[int, tuple[Tensor, Tensor]]:

@@ -11,7 +11,16 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from instep import _device_module, _forks, _host_random, _job, _platform, _processes, _replica
+from instep import (
+    _device_module,
+    _forks,
+    _host_random,
+    _job,
+    _platform,
+    _processes,
+    _rehearsal,
+    _replica,
+)
 from instep._launch import check_job
 from instep._pickling import pack, unpack
 from instep._report import results_of
@@ -35,7 +44,7 @@ def granted_replicas() -> int | None:
 
 def keep_first_copy() -> None:
     """Ends the copies of a script under `instep run`, but for the first, which gets their cores."""
-    if os.environ.get(_processes.ROLE) != "script" or _job.world_size() == 1:
+    if os.environ.get(_processes.ROLE) != "script" or _job.world_size() == 1 or _rehearsal.director:
         return
     if _job.ordinal() != 0:
         _job.leave()
@@ -50,6 +59,8 @@ def keep_first_copy() -> None:
 
 def spawn(work: Callable[[], T], count: int, start_method: str) -> list[T]:
     """Calls `work` on `count` new replicas, and returns the results by ordinal."""
+    if _rehearsal.director:
+        _rehearsal.director.become_replica(work, count)
     _, platform = check_job(count, None)
     if start_method not in multiprocessing.get_all_start_methods():
         raise ValueError(f'start_method must be "spawn" or "fork", not {start_method!r}.')

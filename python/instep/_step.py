@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from instep import _capturable
+from instep import _capturable, _rehearsal
 from instep._collectives import all_reduce
 from instep._elementwise import check_suits_shards
 from instep._mesh import Group
@@ -65,7 +65,8 @@ def _before_step(
         reducer.reduce()  # In case every backward pass was under `no_sync`.
     if optimizer not in _has_stepped:
         _has_stepped.add(optimizer)
-        if any(parameter.device.type == "xla" for parameter in parameters):
+        on_device = [each for each in parameters if each.device.type == "xla"]
+        if on_device and (not _rehearsal.director or _rehearsal.director.could_hold(on_device)):
             core.expect_new_state()
     if adopted := _capturable.running():
         adopted.begin_step(optimizer)

@@ -3,6 +3,7 @@
 import os
 import site
 import sysconfig
+import traceback
 
 import torch
 
@@ -21,6 +22,14 @@ _LIBRARY_FOLDERS = tuple(_library_folders())
 
 def is_users_file(path: str) -> bool:
     return not path.startswith(_LIBRARY_FOLDERS)
+
+
+def users_line() -> str:
+    """The innermost one on this thread's stack, such as "train.py:12"."""
+    for frame, number in traceback.walk_stack(None):
+        if is_users_file(path := frame.f_code.co_filename) and path != "<string>":
+            return f"{path}:{number}"
+    return "an unknown line"
 
 
 def installed_package_of(path: str) -> str | None:

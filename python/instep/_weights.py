@@ -1,17 +1,18 @@
 """Fills a model's shards from safetensors, with no replica reading the whole."""
 
 import copy
+import functools
 import itertools
 import json
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from instep import _job
+from instep import _job, _rehearsal
 from instep._checkpoint.objects import is_adapter, listed
 from instep._collectives import gather_objects
 from instep._pieces import fill, layout_or_whole
@@ -21,7 +22,16 @@ from instep._tensor_file import Location, PathLike, TensorFile
 _BLOCK_BYTES = 16 << 20
 
 
-def load_weights(model: nn.Module, weights: PathLike) -> None:
+def loading_of(model: nn.Module, weights: PathLike | None) -> Callable[[], None] | None:
+    """What fills `model` once it is sharded. None if it keeps its own values."""
+    if _rehearsal.director:
+        return _rehearsal.director.loading_of(model, weights)
+    return None if weights is None else functools.partial(load_weights, model, weights, read_shard)
+
+
+def load_weights(
+    model: nn.Module, weights: PathLike, read: Callable[[TensorFile, str, Tensor], Tensor]
+) -> None:
     """Leaves all of `model` on the device. Each tensor stays the same Python object.
 
     `weights` is a safetensors file, an index of such files, or a Transformers folder.
@@ -51,10 +61,10 @@ def load_weights(model: nn.Module, weights: PathLike) -> None:
 
     for tensor in names:
         if tensor in keys:
-            values = _read(files[keys[tensor]], keys[tensor], tensor)
+            values = read(files[keys[tensor]], keys[tensor], tensor)
         else:
             values = made.get(tensor, tensor.detach())
-        _replace(tensor, values.to(_job.device()))
+        replace(tensor, values.to(_job.device()))
     _job.sync()
 
 
@@ -95,7 +105,7 @@ def _spellings(name: str, model: nn.Module) -> Iterator[str]:
             yield from (each.removeprefix(f"{prefix}."), f"{prefix}.{each}")
 
 
-def _read(file: TensorFile, key: str, like: Tensor) -> Tensor:
+def read_shard(file: TensorFile, key: str, like: Tensor) -> Tensor:
     layout = layout_or_whole(like)
     if not like.dim() or not math.prod(layout.whole_shape):
         return file.read(key).to(like.dtype)
@@ -112,7 +122,7 @@ def _zeros(like: Tensor) -> Tensor:
     return torch.zeros(like.shape, dtype=like.dtype, device="cpu")
 
 
-def _replace(tensor: Tensor, values: Tensor) -> None:
+def replace(tensor: Tensor, values: Tensor) -> None:
     if isinstance(tensor, nn.Parameter):
         values = nn.Parameter(values, tensor.requires_grad)
     values.__dict__.update(tensor.__dict__)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torch import nn
 from torch.optim import Optimizer
 
-from instep import _job
+from instep import _job, _rehearsal
 from instep._checkpoint import folder, objects, replica
 from instep._checkpoint.background import Writing, finish
 from instep._checkpoint.encoding import Encoder, Held
@@ -58,11 +58,15 @@ def save(
     location, state = Location.of(path), _State(objects.named(model, optimizer, extra))
     _job.ensure_joined()
     _job.sync()
-    if writers == "each":
+    if writers != "each":
+        meet("instep.save")
+    if _rehearsal.director:
+        _rehearsal.director.withhold(str(path))
+        writing = Writing(str(location), lambda _: None)
+    elif writers == "each":
         finish(collective=False, path=str(location))
         writing = _save_alone(location, state)
     else:
-        meet("instep.save")
         finish(collective=True, path=str(location))
         offers = on_all(state.collect)
         _check_same_tensors(offers)

@@ -9,7 +9,7 @@ from pathlib import Path
 from instep._platform.place import Options, Place
 
 VISIBLE = "TPU_VISIBLE_CHIPS"
-ABSENT = "but this host has no TPU. Use a TPU VM, or --platform cpu with --strict."
+ABSENT = "but this host has no TPU. `instep check --tpu` compiles for one without it."
 
 _PCI_BUS = Path("/sys/bus/pci/devices")
 _VENDOR = "0x1ae0"

@@ -16,11 +16,16 @@ auto unlocked(Function&& function) {
 // folders is not the user's.
 void install_python_host(std::vector<std::string> libraries);
 
+// The replicas that are there in this process's rehearsal. Empty outside one.
+std::vector<int>& rehearsal_cast();
+
 void bind_device(pybind11::module_& module);
 void bind_platforms(pybind11::module_& module);
 void bind_replay(pybind11::module_& module);
 void bind_collectives(pybind11::module_& module);
 void bind_tensor_parallelism(pybind11::module_& module);
 void bind_sharded_state(pybind11::module_& module);
+void bind_topology(pybind11::module_& module);
+void bind_rehearsal(pybind11::module_& module);
 
 }  // namespace instep::bindings

@@ -23,9 +23,9 @@ void join(const c10::intrusive_ptr<c10d::Store>& store, int ordinal, int size,
           const std::string& node, const std::string& version,
           const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect_hosts) {
   // Replicas that are threads have no other hosts to connect to.
-  Replica::current().join(
-      transport::join_peers(*store, {ordinal, size, node, version, connect_hosts}),
-      /*shares_client=*/!connect_hosts);
+  Replica::current().join(transport::join_peers(*store, {ordinal, size, node, version,
+                                                         connect_hosts, rehearsal_cast()}),
+                          /*shares_client=*/!connect_hosts);
 }
 
 void bind_replicas(py::module_& module) {

@@ -11,4 +11,6 @@ PYBIND11_MODULE(_C, module) {
   instep::bindings::bind_collectives(module);
   instep::bindings::bind_tensor_parallelism(module);
   instep::bindings::bind_sharded_state(module);
+  instep::bindings::bind_topology(module);
+  instep::bindings::bind_rehearsal(module);
 }

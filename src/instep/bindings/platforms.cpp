@@ -27,12 +27,12 @@ void span_processes(graph::Platform& platform, const c10::intrusive_ptr<c10d::St
   platform.timeout_seconds = timeout_seconds;
 }
 
-// None until the device has started.
+// None until the device has started on a plugin.
 py::object describe_client() {
   const Device* device = Device::find(-1);
-  if (!device || forked()) return py::none();
-  const graph::PluginEngine& engine = device->plugin_engine();
-  const pjrt::Client& client = engine.client();
+  const graph::PluginEngine* engine = device && !forked() ? device->plugin_engine() : nullptr;
+  if (!engine) return py::none();
+  const pjrt::Client& client = engine->client();
   const pjrt::Plugin& plugin = client.plugin();
   std::vector<std::pair<std::string, std::string>> devices;
   for (PJRT_Device* each : client.devices()) {
@@ -42,7 +42,7 @@ py::object describe_client() {
   using namespace py::literals;
   return py::dict(
       "platform"_a = client.platform(), "version"_a = client.platform_version(),
-      "plugin"_a = plugin.path(), "is_cpu"_a = engine.is_cpu(), "devices"_a = devices,
+      "plugin"_a = plugin.path(), "is_cpu"_a = engine->is_cpu(), "devices"_a = devices,
       "memory_limit"_a = device->memory().limit,
       "pjrt"_a = text(plugin.version().major_version, ".", plugin.version().minor_version),
       "stablehlo"_a = instep::join(plugin.version_of("stablehlo_current_version"), "."));

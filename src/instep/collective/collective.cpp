@@ -94,8 +94,12 @@ std::string Collective::describe(const std::vector<hlo::Type>& inputs) const {
 }
 
 graph::Meeting Collective::meeting(const std::vector<hlo::Type>& inputs) const {
+  constexpr std::array kKindNames{"barrier",        "all_reduce", "all_gather",
+                                  "reduce_scatter", "all_to_all", "permute"};
   return {.description =
-              describe_among(*this, text("groups like [", join(first_tile(group)), "]"), inputs)};
+              describe_among(*this, text("groups like [", join(first_tile(group)), "]"), inputs),
+          .kind = is_broadcast() ? "broadcast" : kKindNames.at(static_cast<size_t>(kind)),
+          .group_size = std::ssize(group)};
 }
 
 std::vector<int64_t> Collective::encode() const {

@@ -6,6 +6,7 @@
 #include <c10/core/GradMode.h>
 
 #include "instep/collective/lowering.h"
+#include "instep/collective/rehearsed.h"
 #include "instep/lower/dtype.h"
 #include "instep/transport/algorithms.h"
 
@@ -25,7 +26,8 @@ at::Tensor empty_on_cpu(const hlo::Type& type) {
   return at::empty(type.shape, lower::scalar_type_of(type.dtype));
 }
 
-Tensors run_on_host(const Collective& collective, const Tensors& inputs, const Replica& replica) {
+Tensors run_on_host(const Collective& collective, const Tensors& inputs, const Replica& replica,
+                    bool is_on_stream = false) {
   std::vector<hlo::Type> types;
   Tensors sent;
   Tensors arrived;
@@ -42,22 +44,29 @@ Tensors run_on_host(const Collective& collective, const Tensors& inputs, const R
     sent.push_back(x.contiguous());
   }
   // It owns what it uses: after Ctrl-C it outlives this call.
-  replica.device().executor().run_in_order(
-      [=, &peers = replica.peers(), description = collective.describe(types)] {
-        transport::run(peers, {.kind = collective.kind,
-                               .op = collective.op,
-                               .members = collective.group,
-                               .route = collective.route,
-                               .description = description,
-                               .line = collective.line,
-                               .inputs = buffers_of(sent),
-                               .outputs = buffers_of(arrived)});
-      });
+  const auto task = [=, &peers = replica.peers(), description = collective.describe(types)] {
+    transport::run(peers, {.kind = collective.kind,
+                           .op = collective.op,
+                           .members = collective.group,
+                           .route = collective.route,
+                           .description = description,
+                           .line = collective.line,
+                           .inputs = buffers_of(sent),
+                           .outputs = buffers_of(arrived)});
+  };
+  is_on_stream ? task() : replica.device().executor().run_in_order(task);
   for (size_t i = 0; collective.joins() && i < arrived.size(); ++i) {
     arrived[i] =
         arrived[i].movedim(0, collective.join_dim).reshape(collective.output_type(types[i]).shape);
   }
   return arrived;
+}
+
+Tensors run_in_step(const Collective& collective, const Tensors& inputs, const Replica& replica) {
+  teach_rehearsal(collective, inputs, [&replica](const Collective& call, const Tensors& known) {
+    return run_on_host(call, known, replica, /*is_on_stream=*/true);
+  });
+  return record(collective, inputs, replica);
 }
 
 // For device tensors that no program can carry.
@@ -138,7 +147,7 @@ Tensors run(Collective collective, const Tensors& inputs, std::optional<c10::Dev
   if (!collective.line) collective.line = host().user_line();
   Tensors outputs = !is_on_device ? run_on_host(collective, plain, replica)
                     : can_record(collective, replica)
-                        ? record(collective, plain, replica)
+                        ? run_in_step(collective, plain, replica)
                         : run_through_host(collective, plain, replica);
   for (size_t i = 0; collective.kind != Kind::kExchange && i < outputs.size(); ++i) {
     outputs[i] = as_dtype(outputs[i], inputs[i].scalar_type());

@@ -74,6 +74,12 @@ Device& Device::at(c10::DeviceIndex index) {
   return *table().devices[0];
 }
 
+void Device::adopt(std::shared_ptr<graph::Engine> engine) {
+  const std::scoped_lock lock(table().mutex);
+  TORCH_CHECK(!table().devices[0], "The xla device has started, so it cannot change its engine.");
+  table().devices[0] = new Device(0, std::move(engine), 0);
+}
+
 std::vector<Device*> Device::all() {
   std::vector<Device*> started;
   for (Device* device : table().devices) {
@@ -115,13 +121,13 @@ hlo::Precision Device::precision() const {
                                                                       : hlo::Precision::kHighest;
 }
 
-const graph::PluginEngine& Device::plugin_engine() const {
-  return dynamic_cast<const graph::PluginEngine&>(executor_.engine());
+const graph::PluginEngine* Device::plugin_engine() const {
+  return dynamic_cast<const graph::PluginEngine*>(&executor_.engine());
 }
 
 pjrt::MemoryUsage Device::memory() const {
-  if (const auto& engine = plugin_engine(); !engine.is_cpu()) {
-    return engine.client().memory(engine.device(place_));
+  if (const auto* engine = plugin_engine(); engine && !engine->is_cpu()) {
+    return engine->client().memory(engine->device(place_));
   }
   const pjrt::PagePool::Usage heap = pjrt::plugin_heap().usage();
   return {.in_use = static_cast<int64_t>(heap.in_use), .peak = static_cast<int64_t>(heap.peak)};

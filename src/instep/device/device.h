@@ -52,6 +52,8 @@ class Device {
   // Devices of one client, which can run native collectives among them. The same for the same size.
   static std::vector<Device*> team(int size);
   static std::vector<Device*> team(int size, const graph::Platform& platform);
+  // Starts xla:0 on this engine, in place of a plugin's. It must not have started.
+  static void adopt(std::shared_ptr<graph::Engine> engine);
   // Null if it has not started.
   static Device* find(c10::DeviceIndex index);
 
@@ -60,7 +62,8 @@ class Device {
   lower::Target target() const;
   // Follows torch.set_float32_matmul_precision, on accelerators.
   hlo::Precision precision() const;
-  const graph::PluginEngine& plugin_engine() const;
+  // Null if its engine was adopted.
+  const graph::PluginEngine* plugin_engine() const;
   // On the CPU, that of the whole process.
   pjrt::MemoryUsage memory() const;
 

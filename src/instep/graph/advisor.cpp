@@ -14,6 +14,7 @@ namespace {
 constexpr int kRepeatsToWarn = 5;
 constexpr size_t kProgramsKept = 8;
 constexpr size_t kReadsKept = 64;
+constexpr size_t kRecompilationsKept = 64;
 
 template <class T>
 void push_bounded(std::deque<T>& items, T item, size_t most) {
@@ -107,13 +108,21 @@ void Advisor::explain(const NewProgram& made, Line end, std::vector<std::string>
   Blame& blame = blames_[line];
   blame.cause = {.count = blame.cause.count + 1, .description = nearest.description};
   if (!is_repeat) return;
+  push_bounded(recompilations_, text(*line, ": ", nearest.description, ": ", nearest.cure),
+               kRecompilationsKept);
   push_bounded(lately_blamed_, line, kRepeatsToWarn);
   const int64_t repeats = ++blames_[cause_at(line, nearest.description)].repeats;
   if (repeats < kRepeatsToWarn || blame.is_told) return;
   // A loop that has several steps in each turn gets one warning.
   for (const Line each : lately_blamed_) blames_[each].is_told = true;
-  warnings.push_back(text("The xla device keeps compiling because of ", *line, ": ",
-                          nearest.description, ": ", nearest.cure, "."));
+  warnings.push_back(
+      text("The xla device keeps compiling because of ", recompilations_.back(), "."));
+}
+
+std::vector<std::string> Advisor::recompilations() {
+  advise();
+  const std::scoped_lock lock(mutex_);
+  return {recompilations_.begin(), recompilations_.end()};
 }
 
 std::map<std::string, Advisor::Cause> Advisor::causes() {

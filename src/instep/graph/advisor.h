@@ -37,7 +37,9 @@ class Advisor {
 
   // Why programs were compiled, by the line that is to blame.
   std::map<std::string, Cause> causes();
-  // How often each difference was noted.
+  // The latest compilations of a step that had been compiled before, each with its cause and cure.
+  std::vector<std::string> recompilations();
+  // How often each was noted.
   std::map<std::string, int64_t> differences();
 
  private:
@@ -73,6 +75,7 @@ class Advisor {
   std::map<Line, std::deque<std::shared_ptr<const Program>>> programs_;
   std::map<Line, Blame> blames_;
   std::deque<Line> lately_blamed_;
+  std::deque<std::string> recompilations_;
 
   std::deque<Read> reads_;
   // For how many steps in a row each line's read has cut.

@@ -41,6 +41,9 @@ struct Check {
 struct Meeting {
   // All that decides the fragment, in the user's terms. It is the same on every replica.
   std::string description;
+  // Such as "all_reduce".
+  std::string kind;
+  int64_t group_size = 0;
 };
 
 // One op, lowered for one signature: a StableHLO function that programs call. It returns its

@@ -120,4 +120,8 @@ void destroy(const Plugin& plugin, PJRT_LoadedExecutable* executable) {
   INSTEP_PJRT(plugin, LoadedExecutable_Destroy, .executable = executable);
 }
 
+void destroy(const Plugin& plugin, PJRT_TopologyDescription* topology) {
+  INSTEP_PJRT(plugin, TopologyDescription_Destroy, .topology = topology);
+}
+
 }  // namespace instep::pjrt

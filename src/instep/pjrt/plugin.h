@@ -68,6 +68,7 @@ void destroy(const Plugin& plugin, PJRT_Client* client);
 void destroy(const Plugin& plugin, PJRT_Event* event);
 void destroy(const Plugin& plugin, PJRT_Executable* executable);
 void destroy(const Plugin& plugin, PJRT_LoadedExecutable* executable);
+void destroy(const Plugin& plugin, PJRT_TopologyDescription* topology);
 
 struct Destroyer {
   const Plugin* plugin = nullptr;

@@ -54,10 +54,16 @@ class Rounds {
       : peers_(peers),
         call_(call),
         signature_(stable_hash(call.description)),
-        rank_(std::ranges::find(call.members, peers.ordinal()) - call.members.begin()) {}
+        rank_(std::ranges::find(call.members, peers.ordinal()) - call.members.begin()) {
+    for (int64_t step = 1; step < size(); ++step) {
+      if (const int64_t rank = (rank_ + step) % size(); is_present(rank)) others_.push_back(rank);
+    }
+  }
 
   int64_t rank() const { return rank_; }
   int64_t size() const { return std::ssize(call_.members); }
+
+  bool are_all_present() const { return std::ssize(others_) + 1 == size(); }
 
   // Small arrays share a round. There is always one, in which the calls are compared.
   void stream(std::span<const Transfer> transfers, const Pattern& pattern) {
@@ -84,12 +90,23 @@ class Rounds {
  private:
   Channel& channel(int64_t rank) const { return peers_.channel(call_.members[rank]); }
 
+  bool is_present(int64_t rank) const { return peers_.is_present(call_.members[rank]); }
+
+  // The rank whose data counts as this one's.
+  int64_t stand_in_for(int64_t rank) const {
+    if (rank < 0 || is_present(rank)) return rank;
+    int64_t first = 0;
+    while (!is_present(first)) ++first;
+    return first;
+  }
+
   template <class IsReady>
   void wait_for_all(const IsReady& is_ready) {
     peers_.wait(call_, [&] {
       Peers::Ordinals late;
       for (int64_t rank = 0; rank < size(); ++rank) {
-        if (rank != rank_ && !is_ready(rank)) late.push_back(static_cast<int>(call_.members[rank]));
+        if (rank != rank_ && is_present(rank) && !is_ready(rank))
+          late.push_back(static_cast<int>(call_.members[rank]));
       }
       return late;
     });
@@ -97,8 +114,7 @@ class Rounds {
 
   void round(std::span<const Piece> pieces, size_t bytes, const Pattern& pattern) {
     wait_for_all([&](int64_t rank) { return channel(rank).room() != nullptr; });
-    for (int64_t step = 1; step < size(); ++step)
-      send((rank_ + step) % size(), pieces, bytes, pattern);
+    for (const int64_t rank : others_) send(rank, pieces, bytes, pattern);
     // A mismatch must be found as it arrives, though other members may never come.
     wait_for_all([&](int64_t rank) {
       const auto* header = reinterpret_cast<const MessageHeader*>(channel(rank).peek());
@@ -106,15 +122,13 @@ class Rounds {
       return header != nullptr;
     });
     for (const Piece& piece : pieces) receive(piece, pattern);
-    for (int64_t rank = 0; rank < size(); ++rank) {
-      if (rank != rank_) channel(rank).pop();
-    }
+    for (const int64_t rank : others_) channel(rank).pop();
   }
 
   void send(int64_t rank, std::span<const Piece> pieces, size_t bytes, const Pattern& pattern) {
     std::byte* message = channel(rank).room();
     reinterpret_cast<MessageHeader*>(message)->fill(signature_, call_);
-    if (!pattern.sources.empty() && pattern.sources[rank] != rank_)
+    if (!pattern.sources.empty() && stand_in_for(pattern.sources[rank]) != rank_)
       return channel(rank).send(sizeof(MessageHeader));
     for (const Piece& piece : pieces) {
       std::ranges::copy(piece.within(piece.transfer->input, pattern.splits ? rank : 0),
@@ -126,7 +140,8 @@ class Rounds {
   void receive(const Piece& piece, const Pattern& pattern) {
     const auto& [input, output, part] = *piece.transfer;
     c10::SmallVector<const std::byte*, 8> from;
-    for (int64_t rank = 0; rank < size(); ++rank) {
+    for (int64_t place = 0; place < size(); ++place) {
+      const int64_t rank = stand_in_for(place);
       from.push_back(rank == rank_ ? piece.within(input, pattern.splits ? rank : 0).data()
                                    : channel(rank).peek() + sizeof(MessageHeader) + piece.place);
     }
@@ -150,6 +165,8 @@ class Rounds {
   const Call& call_;
   uint64_t signature_;
   int64_t rank_;
+  // From the next rank on, so that not all send to one at once.
+  c10::SmallVector<int64_t, 8> others_;
 };
 
 using Transfers = c10::SmallVector<Transfer, 4>;
@@ -192,7 +209,8 @@ void run(Peers& peers, const Call& call) {
   Rounds rounds(peers, call);
   switch (call.kind) {
     case Kind::kAllReduce:
-      if (rounds.size() > 2 && total_bytes(call.inputs) > kSmallAllReduceBytes)
+      if (rounds.size() > 2 && rounds.are_all_present() &&
+          total_bytes(call.inputs) > kSmallAllReduceBytes)
         return all_reduce_by_parts(rounds, call);
       return rounds.stream(transfers_of(call, 1), {.reduces = true});
     case Kind::kAllGather:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <ranges>
 
 #include "instep/base/key.h"
 #include "instep/transport/message.h"
@@ -55,6 +56,12 @@ void exchange(Peers& peers, const Call& call) {
   Parcels incoming = parcels_of(call.outputs, call.route.subspan(2 * call.inputs.size()));
   deliver_to_self(std::exchange(outgoing[peers.ordinal()], {}),
                   std::exchange(incoming[peers.ordinal()], {}), peers, call);
+  const auto is_absent = [&](const auto& entry) { return !peers.is_present(entry.first); };
+  for (const auto& entry : incoming | std::views::filter(is_absent)) {
+    for (const Parcel& parcel : entry.second) std::ranges::fill(parcel.bytes, std::byte{0});
+  }
+  std::erase_if(incoming, is_absent);
+  std::erase_if(outgoing, is_absent);
   const size_t capacity = payload_bytes(peers);
 
   bool has_moved = false;

@@ -161,6 +161,7 @@ void Peers::raise_for_end(const Call& call, int peer, const Status& status) {
 }
 
 Status Peers::status_of(int ordinal) const {
+  if (!is_present(ordinal)) return {};
   return ordinal == ordinal_ ? own_->status() : channel(ordinal).status();
 }
 
@@ -176,6 +177,7 @@ Cycle Peers::find_cycle() const {
 }
 
 std::string Peers::whereabouts(int ordinal) const {
+  if (!is_present(ordinal)) return {};
   const Status status = status_of(ordinal);
   if (status.state == State::kWaiting) {
     return text("  replica ", ordinal, " waits for replica ", status.waiting_for, " in ",

@@ -36,7 +36,7 @@ class Peers {
  public:
   using Ordinals = c10::SmallVector<int, 8>;
 
-  // `channels` is by ordinal, with null for this replica.
+  // `channels` is by ordinal, with null for this replica and for those that are absent.
   Peers(int ordinal, std::shared_ptr<Segment> own, std::vector<std::unique_ptr<Channel>> channels,
         Seconds timeout);
 
@@ -44,6 +44,8 @@ class Peers {
   int size() const { return static_cast<int>(channels_.size()); }
   Channel& channel(int64_t ordinal) const { return *channels_[ordinal]; }
   Status status_of(int ordinal) const;
+  // Only a rehearsal has replicas that are absent.
+  bool is_present(int64_t ordinal) const { return ordinal == ordinal_ || channels_[ordinal]; }
 
   // What the replicas must do besides the usual. It ends each error that a broken rule may explain.
   void set_rule(std::string rule) { rule_ = std::move(rule); }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <thread>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -35,10 +36,10 @@ std::string this_host(const std::string& node) {
 
 std::string key_of(int ordinal) { return text("instep/replica/", ordinal); }
 
-std::vector<Card> collect_cards(c10d::Store& store, int size, Seconds timeout) {
+std::map<int, Card> collect_cards(c10d::Store& store, const std::vector<int>& cast,
+                                  Seconds timeout) {
   const auto start = std::chrono::steady_clock::now();
-  std::vector<int> absent(size);
-  std::iota(absent.begin(), absent.end(), 0);
+  std::vector<int> absent = cast;
   host().wait([&] {
     std::erase_if(absent, [&](int ordinal) { return store.check({key_of(ordinal)}); });
     if (absent.empty()) return true;
@@ -48,8 +49,8 @@ std::vector<Card> collect_cards(c10d::Store& store, int size, Seconds timeout) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
     return false;
   });
-  std::vector<Card> cards(size);
-  for (int ordinal = 0; ordinal < size; ++ordinal) {
+  std::map<int, Card> cards;
+  for (const int ordinal : cast) {
     std::istringstream lines(store.get_to_str(key_of(ordinal)));
     Card& card = cards[ordinal];
     std::getline(std::getline(lines, card.version), card.host) >> card.address.process >>
@@ -61,15 +62,18 @@ std::vector<Card> collect_cards(c10d::Store& store, int size, Seconds timeout) {
 }  // namespace
 
 std::shared_ptr<Peers> join_peers(c10d::Store& store, const Rendezvous& rendezvous) {
-  const auto& [ordinal, size, node, version, connect_hosts] = rendezvous;
+  const auto& [ordinal, size, node, version, connect_hosts, given_cast] = rendezvous;
+  const hlo::Dims everyone = hlo::dim_range(0, size);
+  const auto cast =
+      given_cast.empty() ? std::vector<int>(everyone.begin(), everyone.end()) : given_cast;
   const Seconds timeout = timeout_from_environment();
   const auto own = std::make_shared<Segment>(size);
   store.set(key_of(ordinal), text(version, "\n", this_host(node), "\n", own->address().process, " ",
                                   own->address().descriptor));
-  const std::vector<Card> cards = collect_cards(store, size, timeout);
+  std::map<int, Card> cards = collect_cards(store, cast, timeout);
 
   bool spans_hosts = false;
-  for (int peer = 0; peer < size; ++peer) {
+  for (const int peer : cast) {
     TORCH_CHECK_WITH(DistBackendError, cards[peer].version == version, "Replica ", ordinal,
                      " runs Instep ", version, " and replica ", peer, " runs ", cards[peer].version,
                      ". Install the same version on every host.");
@@ -77,7 +81,7 @@ std::shared_ptr<Peers> join_peers(c10d::Store& store, const Rendezvous& rendezvo
   }
   const c10::intrusive_ptr<c10d::Backend> gloo = spans_hosts ? connect_hosts() : nullptr;
   std::vector<std::unique_ptr<Channel>> channels(size);
-  for (int peer = 0; peer < size; ++peer) {
+  for (const int peer : cast) {
     if (peer == ordinal) continue;
     channels[peer] = cards[peer].host == cards[ordinal].host
                          ? shared_memory_channel(own, ordinal, cards[peer].address, peer, size)
@@ -86,7 +90,6 @@ std::shared_ptr<Peers> join_peers(c10d::Store& store, const Rendezvous& rendezvo
   auto peers = std::make_shared<Peers>(ordinal, own, std::move(channels), timeout);
 
   // Nobody may exit before all have opened its segment.
-  const hlo::Dims everyone = hlo::dim_range(0, size);
   host().wait([&] {
     run(*peers, {.members = everyone, .description = "start-up"});
     return true;

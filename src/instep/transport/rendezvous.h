@@ -23,6 +23,9 @@ struct Rendezvous {
   std::string version;
   // Called only if the job spans hosts. Makes a Gloo backend over all replicas.
   std::function<c10::intrusive_ptr<c10d::Backend>()> connect_hosts;
+  // For a rehearsal, the only replicas that are there. In each collective, the first member that is
+  // there stands in for the others. Empty means all.
+  std::vector<int> cast;
 };
 
 // Returns once every replica has joined, after which the store is no longer needed.
