@@ -1,17 +1,10 @@
 """Reads the text that finetune.py trains on."""
 
-import codecs
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+from charset_normalizer import from_bytes
 
 
 def read_text(path: Path | None, encoding: str | None = None) -> str:
@@ -20,9 +13,8 @@ def read_text(path: Path | None, encoding: str | None = None) -> str:
         return "\n".join(topics.values())
     try:
         data = path.read_bytes()
-        marked = (name for mark, name in MARKS.items() if data.startswith(mark))
-        encoding = encoding or next(marked, "utf-8")
-        text = data.decode(encoding)
+        guess = None if encoding else from_bytes(data).best()
+        text = data.decode(encoding) if encoding else str(guess)
     except OSError as error:
         sys.exit(f"Cannot read {path}: {error.strerror}.")
     except LookupError:
@@ -30,8 +22,10 @@ def read_text(path: Path | None, encoding: str | None = None) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         sys.exit(f"{path} is not {encoding}, at line {line}. Name its --encoding, such as cp1252.")
-    if "\0" in text:
-        sys.exit(f"{path} holds zero bytes. If it is text, name its --encoding, such as utf-16-le.")
+    if (not encoding and guess is None) or "\0" in text:
+        sys.exit(f"{path} does not look like text. If it is, name its --encoding, such as utf-16.")
+    if guess is not None and not guess.encoding.startswith(("ascii", "utf")):
+        print(f"Reading {path} as {guess.encoding}. --encoding overrules that.", file=sys.stderr)
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         sys.exit(f"{path} is empty.")
