@@ -1,15 +1,15 @@
 """Refuses optimizers that would treat a shard as if it were a whole parameter."""
 
 import inspect
-import warnings
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
+from instep._divided_optimizer import DividedOptimizer
 from instep._layout import layout_of
-from instep._optimizers import parameters_of
 
 _ELEMENTWISE = (
     optim.ASGD,
@@ -24,46 +24,56 @@ _ELEMENTWISE = (
     optim.RMSprop,
     optim.Rprop,
 )
-_accepted: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+# With the number of groups that each had.
+_accepted: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
 
 
 def check_suits_shards(optimizer: Optimizer) -> None:
-    kind = type(optimizer)
-    if kind in _ELEMENTWISE or optimizer in _accepted:
+    if type(optimizer) in _ELEMENTWISE or _accepted.get(optimizer) == len(optimizer.param_groups):
         return
-    if not any(map(layout_of, parameters_of(optimizer))):
+    groups = [group for group in optimizer.param_groups if any(map(layout_of, group["params"]))]
+    if not groups:
         return
+    inner = optimizer.base_optimizer if isinstance(optimizer, DividedOptimizer) else optimizer
+    kind = type(inner)
     try:
-        suits = _is_elementwise(optimizer)
+        suits = kind in _ELEMENTWISE or all(_is_elementwise(inner, group) for group in groups)
     except Exception as error:  # Anyone's code, on arguments that we guessed.
-        suits = True
-        warnings.warn(
-            f"{kind.__name__} could not be tried on a small tensor ({error!r}). Its parameters are "
-            "shards, so it is right only if it updates each element without regard to the others.",
-            stacklevel=4,
-        )
+        raise ValueError(
+            f"{kind.__name__} could not be tried on a small CPU tensor ({error!r}), so it may not "
+            "be right for the shards that this replica holds. Keep its constructor's arguments in "
+            "its `defaults`, use an optimizer such as AdamW or SGD, or parallelize without shard= "
+            "and without a tensor axis."
+        ) from error
     if not suits:
         raise ValueError(
             f"{kind.__name__} updates an element with regard to the others, but this replica holds "
             "only shards of its parameters. Use an elementwise optimizer such as AdamW or SGD, or "
             "parallelize without shard= and without a tensor axis."
         )
-    _accepted.add(optimizer)
+    _accepted[optimizer] = len(optimizer.param_groups)
 
 
-def _is_elementwise(optimizer: Optimizer) -> bool:
+def _is_elementwise(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """Tries a new one like it on a matrix, and on the matrix's first rows."""
     weight = torch.linspace(0.5, 4, 24, dtype=torch.float64, device="cpu").view(6, 4)
-    whole, part = _change(optimizer, weight), _change(optimizer, weight[:2])
+    whole, part = _change(optimizer, group, weight), _change(optimizer, group, weight[:2])
+    if not whole.any():
+        raise ValueError("its steps changed nothing")
     return torch.allclose(whole[:2], part, rtol=1e-6, atol=0)
 
 
 @torch.enable_grad()
-def _change(like: Optimizer, weight: Tensor) -> Tensor:
+def _change(like: Optimizer, group: dict[str, Any], weight: Tensor) -> Tensor:
     accepted = inspect.signature(type(like)).parameters
     options = {name: value for name, value in like.defaults.items() if name in accepted}
     parameter = nn.Parameter(weight.clone())
     optimizer = type(like)([parameter], **options)
+    # What it does may hang on options that are not among its defaults.
+    vars(optimizer).update(_plain(vars(like)))
+    optimizer.param_groups[0].update(_plain(group))
+    if optimizer.param_groups[0].get("lr") == 0:  # As at the start of a warm-up.
+        optimizer.param_groups[0]["lr"] = 1e-3
 
     def closure() -> float:
         loss = (parameter * weight).sin().sum()
@@ -74,3 +84,7 @@ def _change(like: Optimizer, weight: Tensor) -> Tensor:
         closure()
         optimizer.step(torch.enable_grad()(closure))
     return parameter.detach() - weight
+
+
+def _plain(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in options.items() if isinstance(x, bool | int | float | str)}

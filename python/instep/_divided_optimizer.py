@@ -1,0 +1,26 @@
+"""What the rest of Instep needs of an optimizer that shards whole parameters on its own."""
+
+import abc
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+# In a parameter's state: this replica's share of it, in the optimizer's precision.
+MASTER = "master_weight"
+
+
+class DividedOptimizer(Optimizer, abc.ABC):
+    # It steps this replica's shares, which are in the order of the parameters.
+    base_optimizer: Optimizer
+
+    @abc.abstractmethod
+    def share_of(self, parameter: Tensor) -> Tensor:
+        """A meta tensor with the shape and the layout of this replica's share."""
+
+    @abc.abstractmethod
+    def shares_state_dict(self) -> dict[str, Any]:
+        """As an ordinary optimizer of the shares would give it, with MASTER where it matters."""
+
+    @abc.abstractmethod
+    def load_shares_state_dict(self, state_dict: dict[str, Any]) -> None: ...
