@@ -29,7 +29,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     add("--text", type=Path, help="a text file (default: Python's own manual)")
-    add("--encoding", help="the file's encoding (default: UTF-8, or what its BOM says)")
+    add("--encoding", help="the file's encoding (default: detected)")
     add("--output", type=Path, default=Path("finetuned"), help="the folder to save the model in")
     add("--steps", type=int, default=30, help="optimizer steps in all")
     add("--batch-size", type=int, default=4, help="sequences for each data replica")
@@ -93,6 +93,9 @@ def train(model: nn.Module, batches: Iterable[Tensor], options: argparse.Namespa
     checkpoint = options.output / "checkpoint"
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "loader": batches}
     done = resume(checkpoint, state) if options.resume else 0
+    earlier = max(checkpoint.glob("save-*/checkpoint.json"), default=None)
+    if earlier and not options.resume and instep.ordinal() == 0:
+        print(f"Starting afresh, without --resume. The earlier run stays in {earlier.parent}.")
     epochs = (rows for _ in itertools.count() for rows in batches)
     steps = range(done + 1, options.steps + 1)
     bar = tqdm(steps, initial=done, total=options.steps, unit="step", disable=instep.ordinal() != 0)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 
 import torch
 import torch.nn.functional as F
@@ -75,7 +76,12 @@ def on_device(**options):
 
 
 def names_in(folder):
-    return sorted(os.listdir(folder))
+    return sorted(without_locks(os.listdir(folder)))
+
+
+def without_locks(paths):
+    """A process keeps them until it ends."""
+    return [path for path in map(str, paths) if not re.search(r"\.(lock|lease)\b", path)]
 
 
 def on_threads(replicas, fn, *args):

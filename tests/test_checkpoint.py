@@ -89,6 +89,19 @@ def test_a_checkpoint_of_the_first_format_still_opens():
     assert optimizer.param_groups[0]["momentum"] == 0.9
 
 
+def test_a_checkpoint_of_the_second_format_still_opens():
+    for replica in 0, 1:
+        model = torch.nn.Linear(2, 2)
+        model.register_buffer("seen", torch.zeros(1))
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
+        path = ROOT / "tests" / "data" / "checkpoint-v2"
+        extra = instep.load(path, model=model, optimizer=optimizer, as_replica=replica)
+        assert extra == {"step": 7, "loss": replica / 2}
+        assert model.weight.tolist() == [[0, 1], [2, 3]]
+        assert model.seen.tolist() == [replica + 1]
+        assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[1, 1], [1, 1]]
+
+
 class Wrapper:
     def __init__(self, inner):
         self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
@@ -113,7 +126,7 @@ def test_copies_of_shards_are_refused(tmp_path, layout):
         assert not names_in(tmp_path)
         best, own = instep.full_state_dict(model), torch.full((17,), float(instep.ordinal()))
         instep.save(tmp_path / "run", **run.state, best=best, own=own)
-        assert_same(instep.load(tmp_path / "run"), {"best": best, "own": torch.zeros(17)})
+        assert_same(instep.load(tmp_path / "run", model=model), {"best": best, "own": own})
 
     on_threads(2, save)
 

@@ -5,6 +5,8 @@ import json
 import os
 import pickle
 import shutil
+import time
+import zlib
 
 import pytest
 import safetensors.torch
@@ -64,7 +66,7 @@ DAMAGE = {
     "a part unlisted": (MANIFEST, edit(lambda data: data.replace(b'"parts": 2', b'"parts": 1'))),
     "a later version": (
         MANIFEST,
-        edit(lambda data: json.dumps(json.loads(data) | {"version": 2}).encode()),
+        edit(lambda data: json.dumps(json.loads(data) | {"version": 3}).encode()),
     ),
 }
 
@@ -81,6 +83,100 @@ def test_a_damaged_file_is_refused_by_name_and_changes_no_replica(saved, tmp_pat
         assert_same(model.state_dict(), Net().state_dict())
 
     on_threads(2, load)
+
+
+DEEP = "[" * 100_000 + "]" * 100_000
+
+
+def tensor_file(header, data=b""):
+    text = (header if isinstance(header, str) else json.dumps(header)).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def floats(start, end):
+    return {"dtype": "F32", "shape": [(end - start) // 4], "data_offsets": [start, end]}
+
+
+def sparse(head):
+    def write(file):
+        file.write_bytes(head)
+        os.truncate(file, 1 << 33)
+
+    return write
+
+
+def holding(data):
+    return lambda file: file.write_bytes(data)
+
+
+def record(text):
+    metadata = {"instep": text, "instep_crc32": str(zlib.crc32(text.encode()))}
+    return holding(tensor_file({"__metadata__": metadata}))
+
+
+INDEX = "model.safetensors.index.json"
+UNREADABLE = {
+    "overlapping tensors": (
+        "model.safetensors",
+        holding(tensor_file({"weight": floats(0, 8), "bias": floats(0, 8)}, bytes(16))),
+        "offset",
+    ),
+    "a deep header": ("model.safetensors", holding(tensor_file(f'{{"a":{DEEP}}}')), "header"),
+    "a long header": ("model.safetensors", sparse((1 << 32).to_bytes(8, "little")), "limit"),
+    "a deep index": (INDEX, holding(DEEP.encode()), "limit"),
+    "a long index": (INDEX, lambda file: (file.touch(), os.truncate(file, 100_000_001)), "limit"),
+    "a deep record": (f"save-000001/{PART}", record(DEEP), "limit"),
+    "a record that is a list": (f"save-000001/{PART}", record("[]"), "not an object"),
+    "a deep manifest": (f"save-000001/{MANIFEST}", holding(DEEP.encode()), "limit"),
+    "an endless manifest": (
+        f"save-000001/{MANIFEST}",
+        holding(b'{"version": 1, "id": "", "parts": 1e999}'),
+        "number of parts",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNREADABLE)
+def test_an_unreadable_file_is_refused_quickly_and_stops_no_save(saved, tmp_path, case):
+    name, write, reason = UNREADABLE[case]
+    shutil.copytree(saved / "save-000001", tmp_path / "save-000001")
+    write(tmp_path / name)
+    if name.startswith("save"):
+        read = lambda: instep.load(tmp_path)  # noqa: E731
+    else:
+        model = torch.nn.LayerNorm(2)
+        read = lambda: instep.parallelize(model, instep.Mesh(data=1), weights=tmp_path)  # noqa: E731
+    start = time.process_time()
+    with pytest.raises(ValueError, match=f"{name}.*{reason}"):
+        read()
+    assert time.process_time() - start < 1
+    instep.save(tmp_path, step=1)
+    assert instep.load(tmp_path) == {"step": 1}
+
+
+def nested(levels):
+    value = '"[{\\' * 300
+    for _ in range(levels):
+        value = {"in": value}
+    return value
+
+
+@pytest.mark.parametrize("writers", ["all", "first", "each"])
+def test_what_could_not_be_loaded_is_not_saved(tmp_path, writers):
+    path, loop = tmp_path / "run", []
+    loop.append(loop)
+    instep.save(path, value=nested(64), writers=writers)
+    for value in nested(65), nested(5000), loop, "\0" * 15_000_000:
+        with pytest.raises(ValueError, match=f"{path}.*limit"):
+            instep.save(path, value=value, writers=writers)
+    assert instep.load(path) == {"value": nested(64)}
+
+
+@pytest.mark.parametrize("name", ["__metadata__", "\ud800"], ids=ascii)
+def test_a_tensor_may_have_any_name(tmp_path, name):
+    tensors = {name: torch.ones(2), f"{name}'": torch.zeros(2)}
+    instep.save(tmp_path, **tensors)
+    assert_same(instep.load(tmp_path), tensors)
 
 
 def with_attribute(name, value):

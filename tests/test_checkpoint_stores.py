@@ -16,7 +16,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 import instep
-from checkpoint_support import SPLIT, Net, Run, assert_same, names_in, on_threads
+from checkpoint_support import SPLIT, Net, Run, assert_same, names_in, on_threads, without_locks
 from support import Job, write_script
 
 
@@ -45,7 +45,7 @@ def test_a_url_serves_as_a_path(tmp_path, scheme, writers):
     instep.load(url, model=model)
     assert_same(model.state_dict(), Net(seed=2).state_dict())
     fs, path = fsspec.url_to_fs(url)
-    assert len(fs.find(path)) == (5 if writers == "all" else 1)
+    assert len(without_locks(fs.find(path))) == (5 if writers == "all" else 1)
 
 
 class Store(MemoryFileSystem):
@@ -131,7 +131,11 @@ def test_a_save_removes_only_its_own_files(tmp_path):
     for step in 1, 2:
         instep.save(tmp_path, step=step)
     files = {str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*") if file.is_file()}
-    assert files == {*mine, "save-000005/checkpoint.json", "save-000005/part-00000.safetensors"}
+    assert set(without_locks(files)) == {
+        *mine,
+        "save-000005/checkpoint.json",
+        "save-000005/part-00000.safetensors",
+    }
     assert instep.load(tmp_path) == {"step": 2}
 
 
@@ -172,10 +176,10 @@ def test_a_removal_that_was_cut_short_is_not_damage_and_is_finished_later(store,
         Store.full_at = "save-000003/part-00001"
         with pytest.raises(instep.ReplicaError, match="No space left"):
             on_threads(2, lambda: instep.save(store, step=3))
-    assert len(Store().ls(store)) == 3
+    assert len(without_locks(Store().ls(store, detail=False))) == 3
     assert instep.load(store) == {"step": 2}
     instep.save(store, step=4)
-    assert len(Store().ls(store)) == 1
+    assert len(without_locks(Store().ls(store, detail=False))) == 1
 
 
 @pytest.mark.parametrize("writers", ["all", "first"])
@@ -225,7 +229,7 @@ def test_one_full_disk_fails_the_save_everywhere_and_leaves_the_last(store, wait
         return instep.load(store)
 
     assert on_threads(2, save_twice) == [{"step": 1}] * 2
-    assert len(Store().ls(store)) == 1
+    assert len(without_locks(Store().ls(store, detail=False))) == 1
 
 
 def test_the_next_save_reports_a_failed_background_one(store):

@@ -98,8 +98,12 @@ def test_what_the_file_lacks_is_named(tmp_path):
         load(Net(), tmp_path / "gpt2")
     model = Net(seed=1)
     model.scale = torch.nn.Parameter(torch.tensor(3.0))
-    with pytest.warns(UserWarning, match="lacks scale, which keep their values"):
+    model.register_buffer("count", torch.tensor(1))
+    with pytest.raises(ValueError, match=r'lacks count, scale.*torch\.device\("meta"\)'):
         load(model)
+    model = on_meta(Net)
+    model.scale = torch.nn.Parameter(torch.tensor(3.0))
+    load(model)
     assert_same(instep.full_state_dict(model), Net().state_dict() | {"scale": torch.tensor(3.0)})
 
 
@@ -158,3 +162,35 @@ def test_a_tied_model_on_the_device_saves_through_other_libraries_and_trains_on(
         each(TOKENS.to(each.device), labels=TOKENS.to(each.device)).loss.backward()
         torch.optim.SGD(each.parameters(), lr=0.1).step()
     torch.testing.assert_close(instep.full_state_dict(model), plain.state_dict())
+
+
+@pytest.mark.parametrize("is_pretrained", [True, False])
+def test_lora_keeps_the_rows_that_a_resized_vocabulary_gained(tmp_path, is_pretrained):
+    MODELS["llama"]().save_pretrained(tmp_path / "base")
+
+    def build(seed, words):
+        base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
+        if not is_pretrained:
+            base.name_or_path = ""
+        torch.manual_seed(seed)
+        base.resize_token_embeddings(words, mean_resizing=False)
+        return instep.parallelize(with_lora(base), instep.Mesh(data=1))
+
+    saved, resumed = build(1, 40), build(2, 40)
+    instep.save(tmp_path / "resized", model=saved)
+    instep.load(tmp_path / "resized", model=resumed)
+    assert_same(instep.full_state_dict(resumed), instep.full_state_dict(saved))
+    instep.save(tmp_path / "same", model=build(1, 37), writers="first")
+    keys = safetensors.torch.load_file(tmp_path / "same")
+    assert all(".lora_" in key for key in keys) == is_pretrained
+
+
+def test_adapters_load_only_onto_the_base_that_they_were_trained_on(tmp_path):
+    def build(seed):
+        torch.manual_seed(seed)
+        return with_lora(MODELS["llama"]())
+
+    instep.save(tmp_path, model=build(1))
+    instep.load(tmp_path, model=build(1).bfloat16())
+    with pytest.raises(ValueError, match=r"q_proj\.base_layer\.weight is not the frozen weight"):
+        instep.load(tmp_path, model=build(2))

@@ -1,11 +1,10 @@
 """Safetensors files on any of fsspec's file systems."""
 
-import hashlib
+import contextlib
 import json
 import math
 import os
-import shutil
-import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,9 @@ import fsspec
 import safetensors.torch
 import torch
 from torch import Tensor
+
+from instep import _json
+from instep._drafts import draft_beside, draft_to_upload
 
 PathLike = str | os.PathLike[str]
 
@@ -23,9 +25,6 @@ DTYPES = {
     "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64,
     "C64": torch.complex64,
 }  # fmt: skip
-
-_LONGEST_HEADER = 100_000_000  # The format's own limit.
-_SCRATCH = ".writing-"
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,15 @@ class Location:
     @property
     def parent(self) -> "Location":
         return Location(self.fs, os.path.dirname(self.path))
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def canonical(self) -> str:
+        """The same for every spelling of it."""
+        return os.path.realpath(self.path) if self.is_local else str(self).rstrip("/")
 
     @property
     def is_local(self) -> bool:
@@ -81,6 +89,33 @@ class Location:
         inner = (path.rstrip("/") for path in paths if path.strip("/") != self.path.strip("/"))
         return {os.path.basename(path) for path in inner}
 
+    def make_folder(self) -> None:
+        # A bucket has no real folders, and `makedirs` would create a bucket that was mistyped.
+        if self._bucket():
+            self.check_bucket()
+        else:
+            self.fs.makedirs(self.path, exist_ok=True)
+
+    def check_bucket(self) -> None:
+        bucket = self._bucket()
+        with contextlib.suppress(PermissionError):  # Keys may be good for one prefix alone.
+            if bucket and not bucket.is_folder():
+                # Not FileNotFoundError, which scripts take to mean that they should start afresh.
+                raise OSError(f"There is no bucket {bucket}. Check its name, or create it first.")
+
+    def _bucket(self) -> "Location | None":
+        split = getattr(self.fs, "split_path", None)  # As s3fs, gcsfs and adlfs have.
+        return Location(self.fs, split(self.path)[0]) if split else None
+
+    def read(self, start: int, count: int) -> bytes:
+        # By keyword: s3fs's second argument is a version.
+        return bytes(self.fs.cat_file(self.path, start=start, end=start + count)) if count else b""
+
+    def read_json(self) -> dict[str, Any]:
+        self.fs.invalidate_cache(self.path)
+        _json.check_size(size := self.fs.size(self.path))
+        return _json.parse_object(self.read(0, size))
+
     def flush(self) -> None:
         """Makes a file's bytes, or a folder's names, outlast a power cut."""
         if self.is_local:
@@ -92,16 +127,16 @@ class Location:
 
 
 def write_tensors(file: Location, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """The file appears whole or not at all."""
-    folder = file.parent
-    file.fs.makedirs(folder.path, exist_ok=True)
+    """The file appears whole or not at all, in a folder that exists."""
+    # An upper bound, with 21 characters for each number of an entry.
+    entries = (len(json.dumps(key)) + 100 + 21 * each.dim() for key, each in tensors.items())
+    if (size := len(json.dumps(metadata)) + sum(entries) + 32) > _json.MOST_BYTES:
+        raise ValueError(
+            f"Cannot write {file}: its header would have {size:,} bytes, over the limit of "
+            f"{_json.MOST_BYTES:,}. Keep large values in a few tensors, not in lists or strings."
+        )
     # An object store shows an upload only once it is complete.
-    beside = folder.path if file.is_local else None
-    # Named after the file, so that its next writer finds what a kill left.
-    mark = hashlib.sha256(os.fsencode(os.path.basename(file.path))).hexdigest()[:16]
-    remove_drafts(folder, mark)
-    with tempfile.TemporaryDirectory(prefix=f"{_SCRATCH}{mark}-", dir=beside) as scratch:
-        draft = os.path.join(scratch, "draft")
+    with draft_beside(file.path) if file.is_local else draft_to_upload() as draft:
         with open(draft, "wb"):
             mode = os.stat(draft).st_mode  # The user's umask, which safetensors ignores.
         try:
@@ -112,16 +147,9 @@ def write_tensors(file: Location, tensors: dict[str, Tensor], metadata: dict[str
             os.chmod(draft, mode)
             Location(file.fs, draft).flush()
             os.replace(draft, file.path)
-            folder.flush()
+            file.parent.flush()
         else:
             file.fs.put_file(draft, file.path)
-
-
-def remove_drafts(folder: Location, mark: str = "") -> None:
-    """Removes what killed writers left: all of it, or that of the file with `mark`."""
-    for name in folder.names() if folder.is_local else ():
-        if name.startswith(_SCRATCH + mark):
-            shutil.rmtree((folder / name).path, ignore_errors=True)
 
 
 @dataclass(frozen=True)
@@ -136,27 +164,17 @@ class TensorFile:
 
     def __init__(self, file: Location) -> None:
         self.file = file
-        self.entries: dict[str, Entry] = {}
-        size = file.fs.size(file.path)
         try:
-            length = int.from_bytes(self._bytes(0, 8), "little")
-            if length > min(size - 8, _LONGEST_HEADER):
-                raise ValueError("its header is cut short, or it is not safetensors")
-            header = json.loads(self._bytes(8, length))
-            self.metadata: dict[str, str] = dict(header.pop("__metadata__", None) or {})
-            expected = 8 + length
-            for key, entry in header.items():
-                dtype, shape = DTYPES[entry["dtype"]], tuple(map(int, entry["shape"]))
-                start, end = map(int, entry["data_offsets"])
-                if min((start, *shape)) < 0 or end - start != math.prod(shape) * dtype.itemsize:
-                    raise ValueError(f"the size of {key} does not fit its shape")
-                self.entries[key] = Entry(dtype, shape, 8 + length + start)
-                expected += end - start
-            if size != expected:
-                raise ValueError(f"it has {size} bytes, and its header says {expected}")
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            reason = error if type(error) is ValueError else f"its header is unreadable ({error!r})"
-            raise ValueError(f"{file} is damaged: {reason}.") from error
+            header, end = _read_header(file)
+        except (ValueError, safetensors.SafetensorError) as error:
+            raise ValueError(f"{file} is damaged, or is not safetensors: {error}.") from error
+        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        self.entries: dict[str, Entry] = {}
+        for key, entry in header.items():
+            if not isinstance(entry, dict) or str(entry["dtype"]) not in DTYPES:
+                raise ValueError(f"{file} holds {key} in none of the dtypes {', '.join(DTYPES)}.")
+            offset = end + entry["data_offsets"][0]
+            self.entries[key] = Entry(DTYPES[entry["dtype"]], tuple(entry["shape"]), offset)
 
     def read(self, key: str, rows: range | None = None) -> Tensor:
         entry = self.entries[key]
@@ -169,8 +187,28 @@ class TensorFile:
                 raise ValueError(f"{self.file} is damaged: {key} is cut short.")
         return tensor
 
-    def _bytes(self, start: int, count: int) -> bytes:
-        return bytes(self.file.fs.cat_file(self.file.path, start, start + count))
+
+def _read_header(file: Location) -> tuple[dict[str, Any], int]:
+    """The header, once the library has accepted it, and where it ends."""
+    size = file.fs.size(file.path)
+    prefix = file.read(0, min(size, 8))
+    _json.check_size(length := int.from_bytes(prefix, "little"))
+    if length > size - 8:
+        raise ValueError("its header is cut short")
+    text = file.read(8, length)
+    # PyTorch's reader would map the file writable, which counts against the host's memory.
+    with _as_local(file, prefix + text, size) as path, safetensors.safe_open(path, "numpy"):
+        return _json.parse_object(text), 8 + length
+
+
+@contextlib.contextmanager
+def _as_local(file: Location, head: bytes, size: int) -> Iterator[str]:
+    """In place of a remote file: one as long, with its header and then a hole."""
+    with open(file.path, "rb") if file.is_local else open(os.memfd_create("header"), "wb") as local:
+        if not file.is_local:
+            local.write(head)
+            local.truncate(size)
+        yield f"/proc/self/fd/{local.fileno()}"
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

@@ -3,17 +3,17 @@
 import copy
 import functools
 import itertools
-import json
 import math
+import os
 import re
-import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 from instep import _job, _rehearsal
-from instep._checkpoint.objects import is_adapter, listed
+from instep._checkpoint.frozen_base import is_adapter, loaded_layers
+from instep._checkpoint.objects import listed
 from instep._collectives import gather_objects
 from instep._pieces import fill, layout_or_whole
 from instep._tensor_file import Location, PathLike, TensorFile
@@ -58,6 +58,11 @@ def load_weights(
         raise ValueError(f"{weights} has none of the model's tensors, only {listed(files)}.")
     absent = {tensor: aliases[0] for tensor, aliases in names.items() if tensor not in keys}
     made = _make_absent(model, absent, weights)
+    # Among meta parameters, one that has values was given them on purpose.
+    if not all(tensor.is_meta for tensor in keys if isinstance(tensor, nn.Parameter)):
+        _refuse_absent(model, absent, weights)
+    layers = (each for each in model.modules() if each._parameters.get("weight") in keys)
+    loaded_layers.update(layers)
 
     for tensor in names:
         if tensor in keys:
@@ -79,6 +84,7 @@ def _open(path: Location) -> list[TensorFile]:
             )
         path = found[0]
     if not path.is_file():
+        path.check_bucket()
         raise FileNotFoundError(
             f"There is no file or folder {path}. Download a model from the hub first, with "
             "huggingface_hub.snapshot_download."
@@ -86,7 +92,7 @@ def _open(path: Location) -> list[TensorFile]:
     if not path.path.endswith(".json"):
         return [TensorFile(path)]
     try:
-        members = sorted(set(json.loads(path.fs.cat_file(path.path))["weight_map"].values()))
+        members = sorted(set(map(os.fspath, path.read_json()["weight_map"].values())))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not an index of safetensors files: {error!r}.") from error
     return [TensorFile(path.parent / member) for member in members]
@@ -143,14 +149,18 @@ def _make_absent(
             f"{weights} lacks {listed(unmade, 20)}, and the model has no values for them. Add "
             "them to the file, or make them on the CPU before parallelize."
         )
-    kept = [
-        name
-        for tensor, name in absent.items()
-        if isinstance(tensor, nn.Parameter) and not is_adapter(model, name)
-    ]
-    if kept:
-        warnings.warn(f"{weights} lacks {listed(kept)}, which keep their values.", stacklevel=4)
     return made
+
+
+def _refuse_absent(model: nn.Module, absent: dict[Tensor, str], weights: PathLike) -> None:
+    """A file should have all of a state_dict, but for adapters."""
+    expected = model.state_dict(keep_vars=True).keys() & absent.values()
+    if missing := [name for name in expected if not is_adapter(model, name)]:
+        raise ValueError(
+            f"{weights} lacks {listed(missing, 20)}. Add them to the file. If they are new, as a "
+            'head is, build the model under torch.device("meta") and then make only them on the '
+            "CPU, and they keep their values."
+        )
 
 
 def _rebuilt_buffer(model: nn.Module, name: str) -> Tensor | None:

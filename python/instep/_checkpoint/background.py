@@ -1,10 +1,12 @@
 """Writes that go on while training does."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401
 import sys
 import threading
 from collections.abc import Callable
 
+from instep._checkpoint import claims
 from instep._native import core
 
 # Those whose outcome nobody has been told.
@@ -74,6 +76,17 @@ def finish(collective: bool, path: str) -> None:
                 writing.wait()
         elif writing.path == path:
             writing.thread.join()  # Replicas that were threads may have left it running.
+
+
+def _finish_at_exit() -> None:
+    for writing in _unreported.copy():
+        writing.thread.join()
+    claims.release_all()
+
+
+# Python shuts its executors down before it joins threads or runs atexit, and a store's client needs
+# them. Only this hook comes earlier, if it is registered after theirs, which the import sees to.
+threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
 
 
 @atexit.register

@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import functools
 import math
 import pathlib
 from collections.abc import Callable, Mapping
@@ -22,6 +23,8 @@ _MAPPINGS: dict[str, Any] = {
     "dict": dict,
 }
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+# Each takes three levels of JSON, whose own limit leaves room for the record around them.
+_MOST_LEVELS = 64
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Held:
 
     local: Tensor
     layout: Layout
-    # Whether replicas that hold the same box hold the same values, so that any may write it.
+    # Whether replicas that hold the same box must hold the same values, as of a parameter.
     is_alike: bool
 
     @staticmethod
@@ -48,15 +51,29 @@ class Stored:
     shape: tuple[int, ...]
     dtype: torch.dtype
     on_device: bool
+    # Where replicas held different tensors under one name: the first that held this one.
+    replica: int
 
 
 class Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, Held] = {}
-        self._names: dict[int, str] = {}
+        self.holders: dict[str, int] = {}
+        self._fields: dict[int, dict[str, Any]] = {}
 
-    def encode(self, value: Any, name: str) -> Any:
+    def credit(self, name: str, holder: int) -> None:
+        """Makes all that is encoded refer to the tensor of that name that `holder` writes."""
+        if holder:
+            self.holders[name] = self._fields[id(self.tensors[name].local)]["replica"] = holder
+
+    def encode(self, value: Any, name: str, level: int = 0) -> Any:
         """A tensor is named by its path from `name`."""
+        if level > _MOST_LEVELS:
+            raise ValueError(
+                f"{name:.60} contains itself, or nests deeper than the limit of {_MOST_LEVELS} "
+                "levels. Flatten it."
+            )
+        inner = functools.partial(self.encode, level=level + 1)
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
             kind = "ndarray" if isinstance(value, np.ndarray) else "numpy_scalar"
             return {kind: self.encode(torch.from_numpy(np.array(value)), name)}
@@ -76,11 +93,9 @@ class Encoder:
         if isinstance(value, Mapping):
             kind = next((k for k, each in _MAPPINGS.items() if isinstance(value, each)), "dict")
             pairs = value.items()
-            return {
-                kind: [[self.encode(k, name), self.encode(v, f"{prefix}{k}")] for k, v in pairs]
-            }
+            return {kind: [[inner(k, name), inner(v, f"{prefix}{k}")] for k, v in pairs]}
         if isinstance(value, list | tuple | set | frozenset):
-            items = [self.encode(item, f"{prefix}{i}") for i, item in enumerate(value)]
+            items = [inner(item, f"{prefix}{i}") for i, item in enumerate(value)]
             return next(({k: items} for k, t in _SEQUENCES.items() if isinstance(value, t)), items)
         raise TypeError(
             f"save: {name} is of type {type(value).__name__}, which only pickle could keep. Turn "
@@ -91,15 +106,18 @@ class Encoder:
     def _tensor(self, held: Held, name: str) -> Any:
         local = held.local
         if local.is_meta or local.layout != torch.strided:
-            raise ValueError(f"save: {name} must be a dense tensor that has values.")
-        if id(local) not in self._names:  # A tied weight is kept once.
+            raise ValueError(f"{name} must be a dense tensor that has values.")
+        if id(local) not in self._fields:  # A tied weight is kept once.
             while name in self.tensors:
                 name += "'"
-            self._names[id(local)] = name
             self.tensors[name] = held
-        shape, dtype = list(held.layout.whole_shape), _name_of(local.dtype, name)
-        fields = {"name": self._names[id(local)], "shape": shape, "dtype": dtype}
-        return {"tensor": fields | {"on_device": local.device.type == "xla"}}
+            self._fields[id(local)] = {
+                "name": name,
+                "shape": list(held.layout.whole_shape),
+                "dtype": _name_of(local.dtype, name),
+                "on_device": local.device.type == "xla",
+            }
+        return {"tensor": self._fields[id(local)]}
 
 
 def _name_of(dtype: torch.dtype, owner: str) -> str:
@@ -123,7 +141,8 @@ def decode(tree: Any, fetch: Callable[[Stored], Any] = lambda stored: stored) ->
     match kind:
         case "tensor":
             shape, dtype = tuple(value["shape"]), DTYPES[value["dtype"]]
-            return fetch(Stored(value["name"], shape, dtype, value["on_device"]))
+            holder = value.get("replica", 0)
+            return fetch(Stored(value["name"], shape, dtype, value["on_device"], holder))
         case "ndarray" | "numpy_scalar":
             tensor = decode(value, fetch)
             if not isinstance(tensor, Tensor):

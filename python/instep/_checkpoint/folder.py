@@ -14,14 +14,38 @@ import uuid
 from dataclasses import dataclass
 
 from instep._checkpoint.part import VERSION, Part, check_version
-from instep._tensor_file import Location, remove_drafts
+from instep._checkpoint.runs import Run, go_on_from
+from instep._drafts import remove_drafts
+from instep._tensor_file import Location
 
 _COMPLETE = "checkpoint.json"
 _PENDING = "pending.json"
 _DISCARDED = "discarded.json"
+_SAVE = re.compile(r"save-(\d{6}|[1-9]\d{6,})")
 _PART = re.compile(r"part-\d{5,}\.safetensors")
 # How long a network file system may take to show what another host wrote.
 _PATIENCE_SECONDS = 65.0
+
+
+@dataclass(frozen=True)
+class Manifest:
+    version: int
+    id: str
+    parts: int
+    run: Run
+
+    @staticmethod
+    def read(file: Location) -> "Manifest":
+        try:
+            fields = file.read_json()
+            version, identity, parts = (fields.get(key) for key in ("version", "id", "parts"))
+            if type(version) is not int or type(identity) is not str or type(parts) is not int:
+                raise ValueError("it lacks a version, an id or the number of parts")
+            return Manifest(version, identity, parts, Run.of(fields))
+        except FileNotFoundError as error:
+            raise ValueError(f"{file} is missing. Put it back, or name an older save.") from error
+        except ValueError as error:
+            raise ValueError(f"{file} is damaged: {error}.") from error
 
 
 @dataclass(frozen=True)
@@ -30,6 +54,7 @@ class Save:
     name: str
     id: str
     parts: int
+    run: Run
 
     @property
     def folder(self) -> Location:
@@ -75,11 +100,10 @@ class Save:
         self.root.flush()
         if keep is not None:
             with contextlib.suppress(OSError):  # The save is good, and the next one tries again.
-                _prune(self.root, keep)
+                _prune(self.root, keep, self.run)
 
 
-def begin(root: Location, parts: int) -> tuple[str, str]:
-    """Makes the folder of the next save. Returns its name and its id."""
+def check_root(root: Location) -> None:
     if root.is_file():
         raise FileExistsError(f"save: {root} is a file, and a checkpoint is a folder. Remove it.")
     if not root.is_local and glob.has_magic(root.path):
@@ -87,6 +111,10 @@ def begin(root: Location, parts: int) -> tuple[str, str]:
             f"save: {root} has one of * ? [ in it, so fsspec would take it for a pattern and "
             "change other folders. Choose a name without them."
         )
+
+
+def begin(root: Location, parts: int, run: Run) -> tuple[str, str]:
+    """Makes the folder of the next save. Returns its name and its id."""
     found = {number: (folder, folder.names()) for number, folder in _numbered(root)}
     last = max((number for number, (_, names) in found.items() if _is_a_save(names)), default=0)
     for number, (folder, _) in found.items():
@@ -97,8 +125,8 @@ def begin(root: Location, parts: int) -> tuple[str, str]:
         number += 1  # Somebody else has that name.
     name, identity = f"save-{number:06}", uuid.uuid4().hex
     manifest = root / name / _PENDING
-    root.fs.makedirs((root / name).path, exist_ok=True)
-    text = json.dumps({"version": VERSION, "id": identity, "parts": parts})
+    (root / name).make_folder()
+    text = json.dumps({"version": VERSION, "id": identity, "parts": parts, **run.fields})
     root.fs.pipe_file(manifest.path, text.encode())
     manifest.flush()
     return name, identity
@@ -108,32 +136,34 @@ def newest(root: Location) -> str:
     """The path from `root` to the save to load. `root` may be one save's own folder."""
     for _, folder in reversed(_numbered(root)):
         if _was_completed(folder.names()):
-            return folder.path.rpartition("/")[2]
+            return folder.name
     if _was_completed(root.names()):
         return ""
+    root.check_bucket()
     raise FileNotFoundError(f"There is no complete checkpoint at {root}.")
 
 
-def open_parts(folder: Location) -> list[Part]:
+def go_on_from_save(folder: Location, run: Run) -> None:
+    """Makes a save that was loaded, and those that led to it, this run's own."""
+    if match := _SAVE.fullmatch(folder.name):
+        go_on_from(folder.parent, run, int(match[1]))
+
+
+def open_parts(folder: Location) -> tuple[list[Part], Run]:
     file = folder / _COMPLETE
-    try:
-        manifest = json.loads(file.fs.cat_file(file.path))
-        version, identity, count = manifest["version"], manifest["id"], int(manifest["parts"])
-    except FileNotFoundError as error:
-        raise ValueError(f"{file} is missing. Put it back, or name an older save.") from error
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{file} is damaged: {error!r}.") from error
-    check_version(version, file)
+    manifest = Manifest.read(file)
+    check_version(manifest.version, file)
     parts = []
-    for ordinal in range(max(count, 1)):
+    for ordinal in range(max(manifest.parts, 1)):
         # Not FileNotFoundError, which scripts take to mean that they should start afresh.
         if not _part(folder, ordinal).is_file():
             raise ValueError(f"{_part(folder, ordinal)} is missing, though {file} lists it.")
         part = Part(_part(folder, ordinal))
-        if [part.record[key] for key in ("id", "ordinal", "parts")] != [identity, ordinal, count]:
+        expected = {"id": manifest.id, "ordinal": ordinal, "parts": manifest.parts}
+        if any(part.record.get(key) != value for key, value in expected.items()):
             raise ValueError(f"{part.file} does not belong with {file}.")
         parts.append(part)
-    return parts
+    return parts, manifest.run
 
 
 def _part(folder: Location, ordinal: int) -> Location:
@@ -143,8 +173,7 @@ def _part(folder: Location, ordinal: int) -> Location:
 def _numbered(root: Location) -> list[tuple[int, Location]]:
     """All that is named like a save, oldest first."""
     root.fs.invalidate_cache()
-    names = (name for name in root.names() if re.fullmatch(r"save-(\d{6}|[1-9]\d{6,})", name))
-    numbers = sorted(int(name.removeprefix("save-")) for name in names)
+    numbers = sorted(int(match[1]) for match in map(_SAVE.fullmatch, root.names()) if match)
     return [(number, root / f"save-{number:06}") for number in numbers]
 
 
@@ -157,11 +186,12 @@ def _was_completed(names: set[str]) -> bool:
     return _COMPLETE in names or (_is_a_save(names) and not names & {_PENDING, _DISCARDED})
 
 
-def _is_manifest(file: Location) -> bool:
+def _writer(manifest: Location) -> Run | None:
+    """None if it is no manifest."""
     try:
-        return {"version", "id", "parts"} <= set(json.loads(file.fs.cat_file(file.path)).keys())
-    except (FileNotFoundError, ValueError, AttributeError):
-        return False
+        return Manifest.read(manifest).run
+    except ValueError:
+        return None
 
 
 def _is_own_folder(folder: Location) -> bool:
@@ -174,9 +204,15 @@ def _rename(folder: Location, old: str, new: str) -> None:
     folder.flush()
 
 
-def _prune(root: Location, keep: int) -> None:
-    folders = (folder for _, folder in _numbered(root) if _is_own_folder(folder))
-    for old in [folder for folder in folders if _is_manifest(folder / _COMPLETE)][:-keep]:
+def _prune(root: Location, keep: int, run: Run) -> None:
+    own = [
+        folder
+        for number, folder in _numbered(root)
+        if _is_own_folder(folder)
+        and (writer := _writer(folder / _COMPLETE))
+        and run.owns(writer, number)
+    ]
+    for old in own[:-keep]:
         _rename(old, _COMPLETE, _DISCARDED)
         _remove_remains(old)
 
@@ -188,11 +224,12 @@ def _remove_remains(folder: Location) -> None:
         names = folder.names()
         marks = [folder / name for name in names & {_PENDING, _DISCARDED}]
         # A kill or a full disk can leave a manifest empty.
-        are_ours = all(_is_manifest(mark) or not mark.fs.size(mark.path) for mark in marks)
+        are_ours = all(_writer(mark) or not mark.fs.size(mark.path) for mark in marks)
         if _was_completed(names) or not are_ours or not _is_own_folder(folder):
             return
         if marks:
-            remove_drafts(folder)
+            if folder.is_local:
+                remove_drafts(folder.path)
             for file in [folder / name for name in names if _PART.fullmatch(name)] + marks:
                 folder.fs.rm_file(file.path)
         if folder.is_folder() and not folder.names():  # An object store's is gone already.

@@ -31,7 +31,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return state
 
 
-def chunks_of(name: str, held: Held, pieces: Iterable[Piece]) -> list[Chunk]:
+def chunks_of(name: str, held: Held, pieces: Iterable[Piece], replica: int = 0) -> list[Chunk]:
     """Copies, which training cannot change. They are cut on the CPU, to compile nothing."""
     local = held.local.detach().to("cpu", copy=True).resolve_conj().resolve_neg()
     chunks = []
@@ -39,7 +39,8 @@ def chunks_of(name: str, held: Held, pieces: Iterable[Piece]) -> list[Chunk]:
         values = local[box(piece.local_start, piece.shape)]
         if values.shape != local.shape or not values.is_contiguous():
             values = values.clone(memory_format=torch.contiguous_format)
-        chunks.append(Chunk(name, piece.start, values, piece.shape == held.layout.whole_shape))
+        is_whole = piece.shape == held.layout.whole_shape
+        chunks.append(Chunk(name, piece.start, values, is_whole, replica))
     return chunks
 
 

@@ -3,18 +3,20 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from instep import _job
-from instep._checkpoint import folder, objects, replica
+from instep._checkpoint import folder, frozen_base, objects, replica, streams
 from instep._checkpoint.background import finish
 from instep._checkpoint.encoding import Stored, decode
 from instep._checkpoint.part import Assembler, Part
+from instep._checkpoint.runs import Run, go_on_from
 from instep._checkpoint.together import meet, on_all, on_first
-from instep._collectives import barrier
+from instep._collectives import barrier, gather_objects
+from instep._divided_optimizer import DividedOptimizer
 from instep._loader import Loader
 from instep._pieces import all_of, layout_or_whole
 from instep._tensor_file import Location, PathLike
@@ -26,6 +28,7 @@ def load(
     model: nn.Module | None = None,
     optimizer: Optimizer | None = None,
     alone: bool = False,
+    as_replica: int | None = None,
     **stateful: Any,
 ) -> dict[str, Any]:
     """Restores the given objects and the random state, in any layout. Returns the plain extras.
@@ -33,32 +36,42 @@ def load(
     Pass each object under the name that it was saved by. Every replica must call it, unless `alone`
     is true. It raises FileNotFoundError if nothing was saved, and ValueError, before anything
     changes, if the checkpoint is damaged or does not fit.
+
+    In the saved layout, each replica gets what it had. In another, what differed between replicas
+    raises ValueError, unless `as_replica` says whose to take. A plain value raises when it is read.
     """
+    if as_replica is not None and (type(as_replica) is not int or as_replica < 0):
+        raise ValueError(f"load: as_replica must be a saved replica's number, not {as_replica!r}.")
     location, given = Location.of(path), objects.named(model, optimizer, stateful)
     for name, value in given.items():
         if not objects.is_stateful(value):
             raise TypeError(f"load: {name} has no load_state_dict. Plain values are in the result.")
     _job.ensure_joined()
-    loading = _Loading(given)
+    loading = _Loading(given, as_replica)
     if alone:
         finish(collective=False, path=str(location))
         if location.is_file():
             loading.read_file(location)
         else:
-            loading.read_folder(location / folder.newest(location), verified=slice(None))
-        return loading.apply()
+            loading.read_folder(_within(location, folder.newest(location)), verified=slice(None))
+        return loading.apply(differ_now=set())
 
     meet("instep.load")
     finish(collective=True, path=str(location))
     if _all_have_a_file(location):
         on_all(lambda: loading.read_file(location))
     else:
-        source = location / on_first(lambda: folder.newest(location))
+        source = _within(location, on_first(lambda: folder.newest(location)))
         own = slice(_job.ordinal(), None, _job.world_size())
         on_all(lambda: loading.read_folder(source, verified=own))
-    extra = loading.apply()
+    present = gather_objects(streams.digests(streams.get()))
+    extra = loading.apply({k for k in present[0] if len({each[k] for each in present}) > 1})
     barrier()  # Threads share the host's generators, so none may draw before they are restored.
     return extra
+
+
+def _within(root: Location, name: str) -> Location:
+    return root / name if name else root
 
 
 def _all_have_a_file(location: Location) -> bool:
@@ -85,46 +98,56 @@ def _refusing(source: Location) -> Iterator[None]:
 class _Loading:
     """Reads and checks all that a replica needs, and only then changes anything."""
 
-    def __init__(self, given: dict[str, Any]) -> None:
+    def __init__(self, given: dict[str, Any], as_replica: int | None) -> None:
         self._given = given
+        self._as_replica = as_replica
         self._extra: dict[str, Any] = {}
         self._restores: dict[str, Callable[[], Any]] = {}
 
     def read_file(self, file: Location) -> None:
         with _refusing(file):
-            self._read([Part(file)], verified=slice(None))
+            part = Part(file)
+            self._read([part], verified=slice(None))
+            self._go_on = functools.partial(go_on_from, file, Run.of(part.record))
 
     def read_folder(self, source: Location, verified: slice) -> None:
         if not source.is_folder():
             raise OSError(f"load: the first replica's {source} cannot be seen from here.")
         with _refusing(source):
-            self._read(folder.open_parts(source), verified)
+            parts, run = folder.open_parts(source)
+            self._read(parts, verified)
+            self._go_on = functools.partial(folder.go_on_from_save, source, run)
 
     def _read(self, parts: list[Part], verified: slice) -> None:
         if parts[0].record.get("parts", 1) != len(parts):
             raise ValueError("It is one part of a checkpoint. Pass the folder.")
-        items = parts[0].record["items"]
         self._assembler = Assembler(parts)
-        self._replica = replica.choose(parts, self._given)
+        self._saved = saved = replica.Saved(parts, self._given, self._as_replica)
+        kinds = saved.kinds()
         for name, target in self._given.items():
-            if items.get(name, {}).get("kind") != objects.kind_of(target):
-                held = ", ".join(f"{key} ({item['kind']})" for key, item in items.items())
+            if kinds.get(name) != objects.kind_of(target):
+                held = ", ".join(f"{key} ({kind})" for key, kind in kinds.items())
                 raise ValueError(f"It has no {objects.kind_of(target)} named {name}, only: {held}.")
-            self._restores[name] = self._prepare(name, target, items[name]["state"])
-        for name, item in items.items():
-            if item["kind"] == "value":
-                self._extra[name] = decode(item["state"], self._as_saved)
+            self._restores[name] = self._prepare(name, target, saved.state_of(name))
+        for name in (name for name, kind in kinds.items() if kind == "value"):
+            try:
+                self._extra[name] = decode(saved.state_of(name), self._as_saved)
+            except replica.NotOwnError as error:
+                self._extra[name] = error.with_traceback(None)
         for part in parts[verified]:
             part.verify()
 
-    def apply(self) -> dict[str, Any]:
+    def apply(self, differ_now: set[str]) -> dict[str, Any]:
         # Only a user's own object can still refuse, so those go first and the weights last.
         for kind in "object", "optimizer", "module":
             for name, target in self._given.items():
                 if objects.kind_of(target) == kind:
                     self._restores.pop(name)()
-        replica.restore_random(self._replica)
+        streams.restore(self._saved.random(differ_now))
         _job.sync()
+        self._go_on()
+        if any(isinstance(value, replica.NotOwnError) for value in self._extra.values()):
+            return cast(dict[str, Any], replica.Extras(self._extra))
         return self._extra
 
     def _prepare(self, name: str, target: Any, tree: Any) -> Callable[[], Any]:
@@ -133,10 +156,12 @@ class _Loading:
             return functools.partial(target.load_state_dict, state, strict=False)
         if isinstance(target, Optimizer):
             state = self._read_optimizer(name, target, tree)
-        elif isinstance(target, Loader) != (name in self._replica["loaders"]):
+            if isinstance(target, DividedOptimizer):
+                return functools.partial(target.load_shares_state_dict, state)
+        elif isinstance(target, Loader) != (name in self._saved.loaders()):
             raise ValueError(f"{name} must be what instep.loader returned both times, or neither.")
         elif isinstance(target, Loader):
-            state = self._replica["loaders"][name]
+            state = self._saved.loaders()[name]
             target.check_state(state)
         else:
             state = decode(tree, self._as_saved)
@@ -145,6 +170,7 @@ class _Loading:
     def _read_module(self, name: str, module: nn.Module, tree: Any) -> dict[str, Any]:
         saved = decode(tree)
         objects.check_module(name, module, saved)
+        frozen_base.check_same(name, module, self._saved.frozen(name))
         own = module.state_dict(keep_vars=True)
         read = functools.cache(self._shard)  # A tied weight is read once.
         state = {}
@@ -156,14 +182,17 @@ class _Loading:
         return state
 
     def _read_optimizer(self, name: str, optimizer: Optimizer, tree: Any) -> dict[str, Any]:
-        saved = decode(tree)
+        objects.check_undivided(name, optimizer, decode(tree))
+        saved = objects.upgraded(optimizer, decode(tree))
         names = objects.parameter_names(self._given)
         matched = objects.fit_optimizer(name, optimizer, saved, names)
+        likes = {index: objects.stepped(optimizer, each) for index, each in matched.items()}
         owners = {
-            value.name: matched[index]
+            value.name: likes[index]
             for index, entries in saved["state"].items()
             for value in entries.values()
-            if isinstance(value, Stored) and value.shape == saved["parameters"][index]["shape"]
+            if isinstance(value, Stored)
+            and value.shape == layout_or_whole(likes[index]).whole_shape
         }
 
         def fetch(stored: Stored) -> Tensor:
@@ -171,7 +200,8 @@ class _Loading:
                 return self._shard(stored, owners[stored.name])
             return self._as_saved(stored)
 
-        return objects.for_optimizer(optimizer, decode(tree, fetch), matched)
+        state = objects.upgraded(optimizer, decode(tree, fetch))
+        return objects.for_optimizer(optimizer, state, matched)
 
     def _shard(self, stored: Stored, like: Tensor) -> Tensor:
         return self._assembler.read(stored, layout_or_whole(like), like.shape)

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from instep._checkpoint.encoding import Held, Stored
-from instep._layout import layout_of
+from instep._checkpoint.frozen_base import frozen_base, left_out
+from instep._divided_optimizer import MASTER, DividedOptimizer
+from instep._optimizers import parameters_of
 from instep._pieces import layout_or_whole
 
 
@@ -42,25 +44,23 @@ def parameter_names(objects: Mapping[str, Any]) -> dict[int, str]:
     }
 
 
+def parameters_by_owner(objects: Mapping[str, Any]) -> dict[str, list[Tensor]]:
+    return {
+        name: parameters_of(each) if isinstance(each, Optimizer) else list(each.parameters())
+        for name, each in objects.items()
+        if isinstance(each, nn.Module | Optimizer)
+    }
+
+
 def module_state(module: nn.Module) -> dict[str, Any]:
-    """Of a PEFT model, all but the frozen base."""
-    state = module.state_dict(keep_vars=True)
-    return {key: value for key, value in state.items() if not _is_frozen_base(module, key, value)}
-
-
-def _is_frozen_base(module: nn.Module, key: str, value: Any) -> bool:
-    is_frozen = isinstance(value, nn.Parameter) and not value.requires_grad
-    return is_frozen and bool(getattr(module, "peft_config", None)) and not is_adapter(module, key)
-
-
-def is_adapter(module: nn.Module, key: str) -> bool:
-    """PEFT keeps each of an adapter's tensors under the adapter's name."""
-    return not set(getattr(module, "peft_config", ())).isdisjoint(key.split("."))
+    state, base = module.state_dict(keep_vars=True), left_out(module)
+    return {key: value for key, value in state.items() if key not in base}
 
 
 def check_module(name: str, module: nn.Module, saved: dict[str, Any]) -> None:
     own = module.state_dict(keep_vars=True)
-    _check_same_names(name, module_state(module).keys() - saved.keys(), saved.keys() - own.keys())
+    missing = own.keys() - frozen_base(module).keys() - saved.keys()
+    _check_same_names(name, missing, saved.keys() - own.keys())
     sources: dict[int, tuple[str, str]] = {}
     for key, stored in saved.items():
         if not isinstance(stored, Stored) or not isinstance(tensor := own[key], Tensor):
@@ -75,13 +75,13 @@ def check_module(name: str, module: nn.Module, saved: dict[str, Any]) -> None:
 
 def optimizer_state(optimizer: Optimizer, names: dict[int, str]) -> dict[str, Any]:
     """Its state_dict, and what it takes to match its parameters with another optimizer's."""
-    state = optimizer.state_dict()
+    if isinstance(optimizer, DividedOptimizer):
+        state = optimizer.shares_state_dict()
+    else:
+        state = optimizer.state_dict()
     parameters = _by_index(optimizer, state)
     state["state"] = {
-        index: {
-            key: _held(value, parameters[index], f"{key} of {names.get(id(parameters[index]))}")
-            for key, value in entries.items()
-        }
+        index: _held(entries, stepped(optimizer, parameters[index]))
         for index, entries in state["state"].items()
     }
     state["parameters"] = {
@@ -92,17 +92,35 @@ def optimizer_state(optimizer: Optimizer, names: dict[int, str]) -> dict[str, An
     return state
 
 
-def _held(value: Any, parameter: Tensor, description: str) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    if value.shape == parameter.shape:
-        return Held.like(parameter, value)
-    if value.dim() and layout_of(parameter):
-        raise ValueError(
-            f"save: the optimizer's {description} is neither a scalar nor of its sharded "
-            "parameter's shape, so it has no whole. Use an elementwise optimizer, such as AdamW."
-        )
-    return value
+def stepped(optimizer: Optimizer, parameter: Tensor) -> Tensor:
+    """What has the shape and the layout of the optimizer's state for a parameter."""
+    return optimizer.share_of(parameter) if isinstance(optimizer, DividedOptimizer) else parameter
+
+
+def _held(entries: dict[str, Any], like: Tensor) -> dict[str, Any]:
+    return {
+        key: Held.like(like, x) if isinstance(x, Tensor) and x.shape == like.shape else x
+        for key, x in entries.items()
+    }
+
+
+def upgraded(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 kept a divided optimizer's own state_dict."""
+    if not isinstance(optimizer, DividedOptimizer) or "base_state" not in saved:
+        return saved
+    state = dict(saved["base_state"])
+    for index, weight in saved.get("sharded_master_weights", {}).items():
+        state[index] = state.get(index, {}) | {MASTER: weight}
+    return {key: saved[key] for key in ("param_groups", "parameters", "class")} | {"state": state}
+
+
+def check_undivided(name: str, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """That state_dict is whole only if one replica had all of it."""
+    is_old = isinstance(optimizer, DividedOptimizer) and "base_state" in saved
+    for index, entries in saved["base_state"].items() if is_old else ():
+        shapes = {value.shape for value in entries.values() if isinstance(value, Stored)}
+        if shapes - {(), saved["parameters"][index]["shape"] or (1,)}:
+            raise ValueError(f"It has only the first replica's part of {name}. Load without that.")
 
 
 def fit_optimizer(

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from instep import _json
 from instep._checkpoint.encoding import Stored
 from instep._layout import Layout
 from instep._pieces import fill, overlap
 from instep._tensor_file import Location, TensorFile, bytes_of, write_tensors
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -26,21 +27,29 @@ class Chunk:
     start: tuple[int, ...]
     values: Tensor
     is_whole: bool
+    replica: int = 0  # As in Stored.
 
 
 def write_part(file: Location, chunks: Iterable[Chunk], record: dict[str, Any]) -> None:
-    tensors, boxes = {}, {}
+    tensors: dict[str, Tensor] = {}
+    boxes = {}
     for chunk in chunks:
         key = chunk.name if chunk.is_whole else f"{chunk.name}@{list(chunk.start)}"
+        # The record has the true name, so the key need only be one that safetensors can keep.
+        key = key.encode(errors="replace").decode()
+        while key in tensors or key == "__metadata__":
+            key += "'"
         tensors[key] = chunk.values
         boxes[key] = {"name": chunk.name, "start": chunk.start, "crc32": checksum_of(chunk.values)}
+        if chunk.replica:
+            boxes[key]["replica"] = chunk.replica
     text = json.dumps({"version": VERSION, **record, "boxes": boxes}, allow_nan=False)
     checksum = str(zlib.crc32(text.encode()))
     write_tensors(file, tensors, {"format": "pt", "instep": text, "instep_crc32": checksum})
 
 
 def check_version(version: Any, file: Location) -> None:
-    if version != VERSION:
+    if version not in range(1, VERSION + 1):
         raise ValueError(
             f"{file} has format version {version}, and this release reads up to {VERSION}. "
             "Upgrade instep."
@@ -63,12 +72,15 @@ class Part:
                 f"{file} was not written by instep.save. For a file of weights alone, use "
                 "instep.parallelize(model, mesh, weights=path)."
             )
-        text = str(metadata["instep"])
-        if metadata.get("instep_crc32") != str(zlib.crc32(text.encode(errors="replace"))):
-            raise ValueError(f"{file} is damaged: its record fails its checksum.")
-        self.record: dict[str, Any] = json.loads(text)
-        check_version(self.record["version"], file)
-        self.boxes: dict[str, Any] = self.record["boxes"]
+        text = metadata["instep"].encode()
+        try:
+            if metadata.get("instep_crc32") != str(zlib.crc32(text)):
+                raise ValueError("its record fails its checksum")
+            self.record = _json.parse_object(text)
+        except ValueError as error:
+            raise ValueError(f"{file} is damaged: {error}.") from error
+        check_version(self.record.get("version"), file)
+        self.boxes: dict[str, Any] = self.record.get("boxes", {})
         if strays := self.boxes.keys() ^ self._tensors.entries.keys():
             raise ValueError(f"{file} is damaged: {min(strays)} was added or removed.")
         self._unverified = set(self.boxes)
@@ -93,15 +105,15 @@ class Assembler:
     """Builds a replica's part of a tensor from the boxes that overlap it."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
-        self._boxes: dict[str, list[tuple[Part, str]]] = {}
+        self._boxes: dict[tuple[str, int], list[tuple[Part, str]]] = {}
         for part in parts:
             for key, box in part.boxes.items():
-                self._boxes.setdefault(box["name"], []).append((part, key))
+                self._boxes.setdefault((box["name"], box.get("replica", 0)), []).append((part, key))
 
     def read(self, stored: Stored, layout: Layout, local_shape: Sequence[int]) -> Tensor:
         local = torch.zeros(local_shape, dtype=stored.dtype, device="cpu")
         missing = sum(math.prod(piece.shape) for piece in layout.pieces)
-        for part, key in self._boxes.get(stored.name, ()):
+        for part, key in self._boxes.get((stored.name, stored.replica), ()):
             start = part.boxes[key]["start"]
             if any(overlap(piece, start, part.shape_of(key)) for piece in layout.pieces):
                 missing -= fill(local, layout, part.read(key), start)

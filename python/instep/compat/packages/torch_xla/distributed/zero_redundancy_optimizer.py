@@ -8,12 +8,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import instep
+from instep._cutting import keep_share
+from instep._divided_optimizer import MASTER, DividedOptimizer
+from instep._layout import layout_of, set_layout
+from instep._mesh import Group
 from instep._optimizers import parameters_of
 
 from ..core._collectives import Groups, own_group
 
 
-class ZeroRedundancyOptimizer(Optimizer):
+class ZeroRedundancyOptimizer(DividedOptimizer):
     """Each replica steps its rows of every parameter. Call `step`, which averages the gradients.
 
     As in torch_xla, it clips the gradients to a norm of 1 unless told otherwise.
@@ -57,6 +61,9 @@ class ZeroRedundancyOptimizer(Optimizer):
 
     def init_zero(self) -> None:
         self._group = own_group(self.sharding_groups)
+        self._check_suits_shards()
+        # A tensor, so that no replica's program differs from another's by an offset.
+        self._rank = torch.tensor([self._group.index(instep.ordinal())], device="cpu")
         groups = [
             group | {"params": [nn.Parameter(self._own_rows(each)) for each in group["params"]]}
             for group in self.param_groups
@@ -71,6 +78,7 @@ class ZeroRedundancyOptimizer(Optimizer):
             raise RuntimeError("With lazy_init=True, call init_zero() before the first step.")
         loss = torch.enable_grad()(closure)() if closure else None
         if pairs := [pair for pair in self._pairs() if _gradient(pair[0]) is not None]:
+            self._follow(pairs)
             self._reduce(pairs)
             if self.grad_clipping:
                 self._clip([shard for _, shard in pairs])
@@ -97,12 +105,36 @@ class ZeroRedundancyOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self.init_zero()  # The model's weights may have been loaded since.
+        self.init_zero()
         base = {"state": state_dict["base_state"], "param_groups": state_dict["param_groups"]}
         self.base_optimizer.load_state_dict(base)
         if weights := state_dict.get("sharded_master_weights"):
-            for place, (_, shard) in enumerate(self._pairs()):
-                shard.data.copy_(weights[place])
+            self._set_masters(weights, state_dict)
+            self._gather(list(self._pairs()))
+
+    def share_of(self, parameter: Tensor) -> Tensor:
+        share = torch.empty(parameter.shape or (1,), device="meta")
+        if layout := layout_of(parameter):
+            set_layout(share, layout)
+        group = own_group(self.sharding_groups)
+        keep_share(share, 0, Group(tuple(group), group.index(instep.ordinal())))
+        return share
+
+    def shares_state_dict(self) -> dict[str, Any]:
+        state = dict(self.base_optimizer.state_dict()["state"])
+        pairs = list(self._pairs())
+        self._follow(pairs)
+        for index, (parameter, shard) in enumerate(pairs):
+            if self.save_master_weights or shard.dtype != parameter.dtype:
+                state[index] = state.get(index, {}) | {MASTER: shard.detach()}
+        return super().state_dict() | {"state": state}
+
+    def load_shares_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state = state_dict["state"]
+        weights = {index: each.pop(MASTER) for index, each in state.items() if MASTER in each}
+        self.load_state_dict(state_dict | {"state": {}, "base_state": state})
+        self._set_masters(weights, state_dict)
+        if weights and self.save_master_weights:
             self._gather(list(self._pairs()))
 
     def get_shape_info(self) -> dict[int, torch.Size]:
@@ -116,11 +148,36 @@ class ZeroRedundancyOptimizer(Optimizer):
         missing = -len(x) % len(self._group)
         return torch.cat([x, x.new_zeros(missing, *x.shape[1:])]) if missing else x
 
+    def _check_suits_shards(self) -> None:
+        layouts = filter(None, map(layout_of, parameters_of(self)))
+        for group in {group for layout in layouts for group in layout.split_over if group.size > 1}:
+            is_unjoined = self.grad_clipping and self.grad_norm_groups is None
+            if len({*group.ordinals} & {*self._group}) > 1 or is_unjoined:
+                raise ValueError(
+                    f"The parameters are already shards, among replicas {list(group.ordinals)}. "
+                    "Pass sharding_groups of replicas that hold the same shards, and "
+                    "grad_norm_groups of those that do not, or use an optimizer such as AdamW."
+                )
+
     def _own_rows(self, parameter: Tensor) -> Tensor:
-        # On the host, so that no replica's program differs from another's by an offset.
-        parts = self._padded(parameter.detach().cpu()).chunk(len(self._group))
-        own = parts[self._group.index(instep.ordinal())]
-        return own.to(parameter.device, self.optimizer_dtype, copy=True)
+        padded, count = self._padded(parameter.detach()), len(self._group)
+        parts = torch.unflatten(padded, 0, (count, len(padded) // count))
+        return parts.index_select(0, self._rank.to(parts.device))[0].to(self.optimizer_dtype)
+
+    @torch.no_grad()
+    def _follow(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        """Takes in what was loaded or written into the model. The rest keeps its extra digits."""
+        for parameter, shard in pairs:
+            rows = self._own_rows(parameter)
+            is_unchanged = rows.to(parameter.dtype) == shard.to(parameter.dtype)
+            shard.copy_(torch.where(is_unchanged, shard, rows))
+
+    @torch.no_grad()
+    def _set_masters(self, weights: dict[int, Tensor], state_dict: dict[str, Any]) -> None:
+        indices = (index for group in state_dict["param_groups"] for index in group["params"])
+        for index, (_, shard) in zip(indices, self._pairs(), strict=True):
+            if index in weights:
+                shard.copy_(weights[index])
 
     def _add_to_main_grad(self, parameter: Any) -> None:
         """Micro-batches accumulate in the optimizer's dtype."""

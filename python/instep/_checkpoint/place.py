@@ -1,0 +1,68 @@
+"""Where a replica stands in its job, as far as the saved objects show."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from instep import _job
+from instep._checkpoint.objects import parameters_by_owner
+from instep._layout import layout_of
+from instep._mesh import Group
+from instep._sharded_state import states_of
+
+
+@dataclass(frozen=True)
+class Place:
+    replicas: int
+    ordinal: int
+    # Tensor peers share one. Any other replica is taken to have data of its own.
+    data_rank: int
+    data_ranks: int
+    # For each module and optimizer, a checksum of which shards it holds, or 0 for none.
+    shards: dict[str, int]
+    # The groups that split them, which is all that format 1 kept.
+    groups: list[tuple[int, ...]]
+
+    @staticmethod
+    def here(objects: Mapping[str, Any]) -> "Place":
+        owned = parameters_by_owner(objects)
+        parameters = [parameter for some in owned.values() for parameter in some]
+        layouts = filter(None, map(layout_of, parameters))
+        groups = sorted({group.ordinals for layout in layouts for group in layout.split_over})
+        peers = [group for parameter in parameters for group in _tensor_groups(parameter)]
+        replicas, ordinal = _job.world_size(), _job.ordinal()
+        size = max((group.size for group in peers), default=1)
+        stride = next((g.ordinals[1] - g.ordinals[0] for g in peers if g.size == size > 1), 1)
+        rank = ordinal // (size * stride) * stride + ordinal % stride
+        shards = {name: _checksum(some) for name, some in owned.items()}
+        return Place(replicas, ordinal, rank, replicas // size, shards, groups)
+
+    def is_as_saved(self, saved: "Place") -> bool:
+        if (self.replicas, self.ordinal) != (saved.replicas, saved.ordinal):
+            return False
+        common = self.shards.keys() & saved.shards.keys()
+        if not common:
+            return self.groups == saved.groups
+        is_cut_alike = all(self.shards[name] == saved.shards[name] for name in common)
+        return is_cut_alike and self.data_ranks == saved.data_ranks
+
+
+def saved_place(saved: Any, ordinal: int, count: int) -> Place:
+    """`saved` is of the replica `ordinal` among `count` that a checkpoint has."""
+    if isinstance(saved, dict):
+        return Place(**saved)
+    replicas, groups = saved  # Format 1.
+    return Place(replicas, ordinal if count > 1 else _job.ordinal(), ordinal, count, {}, groups)
+
+
+def _tensor_groups(parameter: Tensor) -> list[Group]:
+    layout, data = layout_of(parameter), [state.group for state in states_of([parameter])]
+    return [group for group in (layout.split_over if layout else ()) if group not in data]
+
+
+def _checksum(parameters: list[Tensor]) -> int:
+    layouts = {repr(layout) for layout in map(layout_of, parameters) if layout}
+    return zlib.crc32("".join(sorted(layouts)).encode())
