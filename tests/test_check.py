@@ -181,7 +181,7 @@ def test_older_files_are_safe_by_any_road_and_distinct_programs_are_no_recompila
     assert facts["recompilations"] == []
 
 
-def test_replays_count_as_steps_and_weights_are_not_read(tmp_path):
+def test_step_functions_count_as_steps_and_weights_are_not_read(tmp_path):
     source = """
         import torch, instep, safetensors.torch
 
@@ -196,7 +196,6 @@ def test_replays_count_as_steps_and_weights_are_not_read(tmp_path):
             optimizer.zero_grad()
 
         for step in range(100):
-            assert step < 7 or instep.metrics()["replays"] > 0
             train(torch.ones(2, 4))
     """
     import safetensors.torch

@@ -204,8 +204,8 @@ def test_a_step_that_fails_on_one_replica_fails_the_others():
         return str(caught.value)
 
     first, second = launch_by("threads", work, replicas=2)
-    assert first.startswith("A step failed on replica 1: A step ran out of memory")
-    assert second.startswith("A step ran out of memory")
+    assert "replica 1 called off a step that would run out of memory" in first
+    assert second.startswith("A step would have run out of memory")
 
 
 def test_assert_replicas_equal_names_the_first_difference():

@@ -30,10 +30,6 @@ def launched(results):
     return results["launched"][0]
 
 
-def epoch():
-    return batches(shuffled=True)
-
-
 def model_with(weights):
     model = Net()
     model.load_state_dict({name.removeprefix("net."): x for name, x in weights.items()})
@@ -41,7 +37,7 @@ def model_with(weights):
 
 
 def test_tensor_parallel_and_sharded_weights_reach_the_caller(launched):
-    assert_close(launched["weights"], eager(epoch(), adam, clip=0.2))
+    assert_close(launched["weights"], eager(batches(), adam, clip=0.2))
 
 
 def test_metrics_count_each_sample_once_under_tensor_parallelism(launched):
@@ -72,7 +68,7 @@ def test_the_caller_warns_that_its_checkpoint_has_no_optimizer(launched):
 
 
 def test_it_resumes_in_another_layout(launched):
-    assert_close(launched["resumed"], eager(batches(2, shuffled=True), adam, clip=0.2))
+    assert_close(launched["resumed"], eager(batches(2), adam, clip=0.2))
     assert launched["steps"] == 8
 
 
@@ -100,13 +96,13 @@ def test_fabric_trains_saves_loads_and_accumulates(results):
 
 def test_hooks_see_the_whole_batchs_gradient_before_clipping(results):
     model = Net()
-    loss_of(model, next(epoch())).backward()
+    loss_of(model, next(batches())).backward()
     assert_close(results["reduced_before_hooks"], [model.up.bias.grad] * 2, tolerance=1e-6)
 
 
 def test_accumulation_reduces_once_a_step(results):
     weights, in_four_steps, in_two_steps = results["accumulated"][1]
-    assert_close(weights, eager(epoch(), accumulate=2, clip=0.2))
+    assert_close(weights, eager(batches(), accumulate=2, clip=0.2))
     assert in_four_steps - in_two_steps == 2
 
 
@@ -115,11 +111,11 @@ def test_sync_grads_gives_one_devices_gradients(results):
         own = model(batch[0])
         return contrastive_loss(own, own, 0)
 
-    assert_close(results["gathered"], [eager(epoch(), loss=loss)] * 2)
+    assert_close(results["gathered"], [eager(batches(), loss=loss)] * 2)
 
 
 def test_manual_optimization(results):
-    assert_close(results["manual"], [eager(epoch(), clip=0.2)] * 2)
+    assert_close(results["manual"], [eager(batches(), clip=0.2)] * 2)
 
 
 def test_a_step_that_all_or_some_replicas_skip(results):
@@ -128,10 +124,10 @@ def test_a_step_that_all_or_some_replicas_skip(results):
     def loss(model, batch):
         index = next(steps)
         if index == 2:
-            return loss_of(model, [part[0::2] for part in batch]) / 2
+            return loss_of(model, [part[:4] for part in batch]) / 2
         return None if index == 1 else loss_of(model, batch)
 
-    assert_close(results["skipped"], [eager(epoch(), loss=loss)] * 2)
+    assert_close(results["skipped"], [eager(batches(), loss=loss)] * 2)
 
 
 def test_skipping_the_last_micro_batch_under_sharding(results):
@@ -140,7 +136,7 @@ def test_skipping_the_last_micro_batch_under_sharding(results):
     def loss(model, batch):
         return None if next(steps) == 1 else loss_of(model, batch)
 
-    expected = eager(epoch(), loss=loss, accumulate=2, clip=0.2)
+    expected = eager(batches(), loss=loss, accumulate=2, clip=0.2)
     assert_close(results["skipped_when_sharded"], [expected] * 2)
 
 
@@ -148,11 +144,11 @@ def test_bf16_mixed(results):
     weights, dtype = results["bf16_mixed"][0]
     assert dtype == torch.bfloat16
     # Each replica rounds its own half of a gradient to 8 bits.
-    assert_close(weights, eager(epoch(), loss=torch.autocast("cpu")(loss_of)), tolerance=2e-3)
+    assert_close(weights, eager(batches(), loss=torch.autocast("cpu")(loss_of)), tolerance=2e-3)
 
 
 def test_16_mixed_scales_by_default_and_keeps_a_users_scaler(results):
-    expected = eager(epoch(), loss=torch.autocast("cpu", torch.float16)(loss_of))
+    expected = eager(batches(), loss=torch.autocast("cpu", torch.float16)(loss_of))
     for runs in results["f16_mixed"]:
         # The user's starts at 4, and doubles after every two steps.
         assert [run[1:] for run in runs] == [(torch.float16, 2**16), (torch.float16, 16)]
@@ -164,13 +160,13 @@ def test_bf16_true(results):
     for weights, dtype in results["bf16_true"]:
         assert {dtype, *(x.dtype for x in weights.values())} == {torch.bfloat16}
         # Four steps, each of which rounds weights under 1 to a multiple of 2**-8.
-        assert_close({name: x.float() for name, x in weights.items()}, eager(epoch()), 1e-2)
+        assert_close({name: x.float() for name, x in weights.items()}, eager(batches()), 1e-2)
 
 
 def test_sequence_parallelism(results):
     for weights, lengths in results["by_sequence"]:
         assert lengths == {4}  # Of 8.
-        assert_close(weights, eager(epoch()))
+        assert_close(weights, eager(batches()))
 
 
 def test_fabric_with_tensor_parallelism(results):
@@ -197,12 +193,11 @@ def test_sharded_replicas_predict_different_numbers_of_batches(results):
 
 
 def test_one_devices_metrics_are_its_own_until_its_run_ends(results):
-    # The sampler pads 5 samples to 6.
-    assert results["metrics_alone"] == [(6, 4, False, 8), (6, 8, False, 8)]
+    assert results["metrics_alone"] == [(5, 4, False, 8), (5, 8, False, 8)]
 
 
 def test_the_model_is_plain_again_after_fit(results):
-    expected = eager(epoch())
+    expected = eager(batches())
     for weights, on_cpu, _, _ in results["lent_twice"]:
         assert_close(weights, expected)
         assert_close(on_cpu, model_with(expected)(samples()[:][0]).detach())
@@ -225,6 +220,32 @@ def test_the_bar_loggers_and_metrics_compile_nothing_after_the_third_step(result
     for counts in results["compilations"]:
         after_each_step = counts[rate]
         assert after_each_step[0] < after_each_step[3] == after_each_step[50]
+
+
+def test_a_shuffled_loader_gives_the_weights_of_lightning_on_one_device(results):
+    for weights, expected in results["shuffled"]:
+        assert_close(weights, expected)
+
+
+@pytest.mark.parametrize("name", ["stream", "list", "sampler"])
+def test_loaders_cover_their_data_once(results, name):
+    first, second = (each[name] for each in results["covered"])
+    assert sorted(first + second) == [*range(11)]
+
+
+def test_tensor_peers_get_one_batch_whatever_their_seeds(results):
+    first, second = results["peers_batches"]
+    assert [len(each) for each in first] == [3, 3, 3]
+    assert first == second
+
+
+def test_a_loader_that_is_not_to_be_split_is_left_alone(results):
+    assert results["left_alone"] == [[[*range(11)]] * 2] * 2
+
+
+def test_a_loader_with_a_state_resumes_where_training_stood(results):
+    first, second = results["stateful"]
+    assert sorted(first + second) == [*range(64)]
 
 
 def test_a_replicas_failure_reaches_the_caller(results):

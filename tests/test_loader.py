@@ -69,14 +69,14 @@ def test_a_distributed_sampler_is_not_split_again():
     assert launch_by("threads", work, replicas=2) == [[[0, 2], [4, 6]], [[1, 3], [5, 7]]]
 
 
-def test_sources_of_different_lengths_report_the_shortest():
+def test_sources_of_different_lengths_pool_their_batches():
     def work():
-        return epochs(torch.ones(3 + 2 * instep.ordinal()))[0]
+        return epochs(torch.arange(3 + 2 * instep.ordinal()) + 10 * instep.ordinal())[0]
 
-    assert launch_by("threads", work, replicas=2) == [[1.0] * 3] * 2
+    assert launch_by("threads", work, replicas=2) == [[0, 1, 2, 13], [10, 11, 12, 14]]
 
 
-def test_streams_of_different_lengths_train_and_stop_together():
+def test_streams_of_different_lengths_train_on_all_and_stop_together():
     class Stream(IterableDataset):
         def __iter__(self):
             return iter(torch.ones(19 + 6 * instep.ordinal(), 3))
@@ -85,14 +85,14 @@ def test_streams_of_different_lengths_train_and_stop_together():
         mesh = instep.Mesh(data=2)
         model = instep.parallelize(torch.nn.Linear(3, 1), mesh)
         optimizer, steps = torch.optim.SGD(model.parameters(), 0.1), 0
-        for x in instep.loader(DataLoader(Stream()), mesh):
+        for x in instep.loader(DataLoader(Stream()), mesh, already_split=True):
             model(x).sum().backward()
             optimizer.step()
             steps += 1
         instep.assert_replicas_equal(model)
         return steps
 
-    assert launch_by("threads", work, replicas=2) == [19, 19]
+    assert launch_by("threads", work, replicas=2) == [22, 22]
 
 
 def test_evaluation_counts_each_sample_once():

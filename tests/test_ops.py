@@ -292,12 +292,15 @@ def test_tensors_on_two_devices_are_refused():
 @pytest.mark.parametrize(
     ("lookup", "message"),
     [
-        (lambda x: F.embedding(on(x, [1, 4]), x), "index 4 is out of range .* size 4"),
-        (lambda x: x[on(x, [-5])], "index -5 is out of range"),
-        (lambda x: F.cross_entropy(x, on(x, [0, 1, 6, 2])), "index 6 is not a label among 6"),
+        (
+            lambda x: F.embedding(on(x, [1.0, 4]).mul(1).long(), x),
+            "index 4 is out of range .* size 4",
+        ),
+        (lambda x: x[(x[0] * -5).long()], "index -5 is out of range"),
+        (lambda x: F.cross_entropy(x, (x[:, 0] * 6).long()), "index 6 is not a label among 6"),
     ],
 )
-def test_an_index_out_of_range_raises_at_the_next_read(lookup, message):
+def test_an_index_that_the_device_computed_raises_at_the_next_read(lookup, message):
     weights = torch.ones(4, 6, device="xla")
     with pytest.raises(IndexError, match=rf"test_ops.py:\d+: {message}"):
         lookup(weights).cpu()

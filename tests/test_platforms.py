@@ -230,16 +230,16 @@ def test_products_follow_pytorchs_precision(plugin):
     ]
 
 
-def test_a_step_function_is_recorded_anew_for_another_precision(plugin):
+def test_a_block_is_recorded_anew_for_another_precision(plugin):
     def work():
-        square = instep.step(lambda x: x @ x)
+        square = torch.compile(lambda x: x @ x, backend="instep")
         x = torch.ones(2, 2).to("xla")
         for precision in "high", "highest":
             torch.set_float32_matmul_precision(precision)
             with counting() as counts:
                 for _ in range(4):
                     assert square(x).tolist() == [[2, 2], [2, 2]]
-            assert counts["replays"] == 2
+            assert counts["replays"] == 3
 
     assert products_compiled_by(work, plugin) == [
         "0 compile precision HIGH> dot_general",

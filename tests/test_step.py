@@ -286,7 +286,7 @@ def test_a_step_that_runs_out_of_memory_spares_the_process():
     kept = torch.ones(3, device="xla")
     instep.sync()
     huge = torch.ones(1 << 45, device="xla")
-    with pytest.raises(torch.OutOfMemoryError, match="ran out of memory"):
+    with pytest.raises(torch.OutOfMemoryError, match="run out of memory"):
         instep.sync(wait=True)
     with pytest.raises(torch.OutOfMemoryError):
         huge + 1

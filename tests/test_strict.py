@@ -91,7 +91,7 @@ def every_scenario():
     return {
         "random": programs.run(tiled_program(), instep.device()),
         "alike": train_replica(),
-        "replayed": train_replica(wrap=instep.step),
+        "as a step function": train_replica(wrap=instep.step),
         "logging": train_replica(aside=log_on_one),
         "measuring": train_replica(aside=measure_on_one),
         "measured": [x.cpu() for x in kept],
@@ -113,7 +113,7 @@ def test_random_programs_match_one_process(outcomes):
     torch.testing.assert_close([each["random"] for each in outcomes], expected)
 
 
-@pytest.mark.parametrize("scenario", ["alike", "replayed", "logging", "measuring"])
+@pytest.mark.parametrize("scenario", ["alike", "as a step function", "logging", "measuring"])
 def test_training_gives_one_devices_weights(outcomes, scenario):
     expected = train(new_model(), BATCHES.flatten(1, 2))
     for each in outcomes:

@@ -8,9 +8,11 @@ from instep import (
     _decompositions,
     _framework,
     _fused_optimizers,
-    _replay,
+    _parallel_models,
     _shard_gradients,
     _step,
+    _training,
+    _worker_signals,
     nn,
 )
 from instep._checkpoint import full_state_dict, load, save
@@ -32,8 +34,8 @@ from instep._mesh import Mesh
 from instep._native import VERSION as __version__  # noqa: N811
 from instep._parallel import clip_grad_norm_, no_sync, parallelize
 from instep._preemption import preempted
-from instep._replay import step
 from instep._report import ReplicaError
+from instep._step_function import step
 
 __all__ = [
     "Mesh",
@@ -70,6 +72,8 @@ _framework.install()
 _fused_optimizers.install()
 _decompositions.install()
 _step.install()
-_replay.install()
+_parallel_models.install()
+_training.install()
+_worker_signals.install()
 _shard_gradients.install()
 _backend.install()

@@ -15,6 +15,7 @@ from torch import Tensor
 from instep import _job
 from instep._mesh import Group
 from instep._native import core
+from instep._pickling import pack, unpack
 
 GroupLike = Group | Sequence[int] | dist.ProcessGroup | None
 Tensors = TypeVar("Tensors", Tensor, list[Tensor])
@@ -73,6 +74,19 @@ def gather_objects(value: T, group: GroupLike = None) -> list[T]:
     sizes = all_gather(torch.tensor(len(data), device="cpu"), group=group).tolist()
     padded = torch.nn.functional.pad(data, (0, max(sizes) - len(data)))
     return [pickle.loads(row.numpy().tobytes()) for row in all_gather(padded[None], group=group)]
+
+
+def broadcast_object(value: T, source: int = 0, group: GroupLike = None) -> T:
+    """The `value` of the rank `source`, likewise."""
+    ordinals = ordinals_of(group) or range(_job.world_size())
+    if len(ordinals) == 1:
+        return value
+    is_source = ordinals[source] == _job.ordinal()
+    sent = bytearray(pack(value, "xla") if is_source else b"")
+    size = int(broadcast(torch.tensor(len(sent), device="cpu"), source, group))
+    data = torch.frombuffer(sent or bytearray(size), dtype=torch.uint8)
+    data = broadcast(data, source, group)
+    return value if is_source else unpack(data.numpy().tobytes())
 
 
 def ordinals_of(group: GroupLike) -> Sequence[int]:

@@ -1,6 +1,5 @@
-"""Compares one model's copies on different replicas."""
+"""Compares one model's copies on different replicas, and makes them equal."""
 
-import hashlib
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -8,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from instep import _job
-from instep._collectives import GroupLike, gather_objects, ordinals_of
+from instep._collectives import GroupLike, broadcast, gather_objects, ordinals_of
 from instep._layout import layout_of
+from instep._mesh import Group
+from instep._native import core
 
 
 def assert_replicas_equal(model: nn.Module, group: GroupLike = None) -> None:
@@ -22,23 +23,41 @@ def assert_replicas_equal(model: nn.Module, group: GroupLike = None) -> None:
         raise AssertionError(f"The replicas differ: {difference}.")
 
 
-def check_built_alike(model: nn.Module, group: GroupLike) -> None:
-    shapes = [(name, _describe(tensor), None) for name, tensor in named_state(model)]
+def equalize(model: nn.Module, group: Group) -> None:
+    """Gives every member the first one's parameters and buffers, but for its shards."""
+    shapes = [(name, describe(tensor), None) for name, tensor in named_state(model)]
     if difference := _first_difference(shapes, group):
-        raise ValueError(f"parallelize: the replicas built different models: {difference}.")
+        raise ValueError(f"The replicas built different models: {difference}.")
+    tensors = [x for _, x in named_state(model) if not x.is_meta and not _is_split(x, group)]
+    take_first_replicas(tensors, group)
+
+
+@torch.no_grad()
+def take_first_replicas(tensors: list[Tensor], group: GroupLike) -> None:
+    on_device = [tensor for tensor in tensors if not tensor.is_cpu]
+    # The host's go one at a time, so that it never holds the model twice.
+    for batch in [on_device, *([tensor] for tensor in tensors if tensor.is_cpu)]:
+        for tensor, first in zip(batch, broadcast(batch, group=group), strict=True):
+            tensor.copy_(first)
+    _job.sync()
+
+
+def _is_split(tensor: Tensor, group: Group) -> bool:
+    layout = layout_of(tensor)
+    return layout is not None and group in layout.split_over
 
 
 def named_state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     return itertools.chain(model.named_parameters(), model.named_buffers())
 
 
-def _describe(tensor: Tensor) -> str:
+def describe(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
 def _digest(tensor: Tensor) -> str:
-    data = tensor.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
-    return f"{_describe(tensor)} with digest {hashlib.sha256(data.data).hexdigest()[:12]}"
+    checksum = core.checksum(tensor.detach().cpu().resolve_conj().contiguous())
+    return f"{describe(tensor)} with checksum {checksum:x}"
 
 
 def _part(tensor: Tensor) -> Hashable:

@@ -50,7 +50,12 @@ def synchronize(which: _Device = None) -> None:
         core.sync(True)
 
 
+# The devices that have been seeded since their tensor peers last agreed on a state.
+newly_seeded: set[int] = set()
+
+
 def manual_seed(seed: int) -> None:
+    newly_seeded.add(_index(None))
     core.default_generator(_index(None)).manual_seed(seed)
 
 

@@ -20,6 +20,8 @@ def install() -> None:
     )
 
 
-def _backend(graph: torch.fx.GraphModule, _inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
+def _backend(graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
     """The graph's ops join the step, which is compiled whole: forward, backward and optimizer."""
-    return graph.forward
+    from instep._blocks import compile_graph  # It takes a second, which only this call should pay.
+
+    return compile_graph(graph, inputs)

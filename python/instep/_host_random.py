@@ -1,8 +1,6 @@
 """The host's global generators: PyTorch's, Python's and NumPy's."""
 
-import contextlib
 import random
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -31,16 +29,14 @@ def get_state() -> dict[str, Any]:
 def set_state(state: dict[str, Any]) -> None:
     # Replicas that are threads share these generators, and the first speaks for all.
     if not _job.is_thread_replica() or _job.ordinal() == 0:
+        put_state(state)
+
+
+def put_state(state: dict[Any, Any]) -> None:
+    """Sets those generators that `state` names, on any thread."""
+    if "torch" in state:
         torch.set_rng_state(from_bytes(state["torch"]))
+    if "python" in state:
         random.setstate(state["python"])
+    if "numpy" in state:
         np.random.set_state(state["numpy"])
-
-
-@contextlib.contextmanager
-def rewound_to(state: dict[str, Any]) -> Iterator[None]:
-    present = get_state()
-    set_state(state)
-    try:
-        yield
-    finally:
-        set_state(present)

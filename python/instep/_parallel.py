@@ -3,57 +3,25 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from instep import _device_module, _job
+from instep import _job
 from instep._batch_norm import synchronize_batch_norms
-from instep._collectives import broadcast
-from instep._comparison import check_built_alike, named_state
-from instep._layout import layout_of
-from instep._mesh import Group, Mesh, group_along
+from instep._comparison import equalize, named_state
+from instep._mesh import Mesh, everyone, group_along
 from instep._native import core
-from instep._parallel_models import remember
+from instep._parallel_models import forget, remember, spreads_of
+from instep._reducer import Reducer, reductions_of, stop_reducing
+from instep._reseeding import agree_on_seed
 from instep._save_guard import guard_save_pretrained
 from instep._shard_gradients import watch_shards
-from instep._sharded_state import check_kind, shard_state, states_of
+from instep._sharded_state import check_kind, shard_state
 from instep._splitter import Splitter
 from instep._weights import loading_of
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-class Reducer(core.GradientReducer):
-    """It lives as a hook on each of its parameters."""
-
-    # While set, an accumulation's last pass is yet to come, inside the optimizer's closure.
-    awaits_closure = False
-
-    def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
-        super().__init__(parameters, group.ordinals)
-        self.group = group
-        for parameter in parameters:
-            if parameter.is_floating_point() or parameter.is_complex():
-                # A frozen parameter takes no hook, and may be thawed later.
-                was_trained = parameter.requires_grad
-                parameter.requires_grad_().register_post_accumulate_grad_hook(self)
-                parameter.requires_grad_(was_trained)
-
-    def reduce(self) -> None:
-        if not self.awaits_closure:
-            super().reduce()
-
-
-def reducers_of(parameters: Iterable[Tensor]) -> list[Reducer]:
-    found: dict[Reducer, None] = {}
-    for parameter in parameters:
-        if hooks := parameter._post_accumulate_grad_hooks:
-            for hook in hooks.values():
-                if isinstance(hook, Reducer):
-                    found[hook] = None
-    return list(found)
 
 
 def parallelize(
@@ -84,6 +52,9 @@ def parallelize(
             f'parallelize knows the axes "data" and "tensor", but {mesh} has another axis. '
             f"Use Mesh(data={_job.world_size()}), or Mesh(data=D, tensor=T)."
         )
+    if any(spread.is_copy for spread in spreads_of(model.parameters())):
+        stop_reducing(model.parameters())  # A copy may be spread in another way.
+        forget(model)
     if reductions_of(model.parameters()) or any(
         getattr(module, "_instep_is_split", False) for module in model.modules()
     ):
@@ -97,35 +68,29 @@ def parallelize(
             )
     splitter = Splitter(model, tensor, plan, sequence_parallel)
 
+    if _job.world_size() > 1:
+        agree_on_seed(everyone())
     if tensor.size > 1:
-        _equalize(model, tensor)
-        _equalize_random_state(tensor)
+        equalize(model, tensor)
         splitter.split()
         model._instep_is_split = True  # type: ignore[assignment]
     if not load:
         model.to(_job.device())
     core.set_random_stream(data.rank)
     if data.size > 1:
-        _equalize(model, data)
+        equalize(model, data)
         synchronize_batch_norms(model, data)
     whole = list(model.parameters()) if shard is None else shard_state(model, data, shard)
     if load:
         load()
     # Hooks come last, since loading gives the parameters new tensors.
-    if data.size > 1:
-        Reducer(whole, data)
+    reducer = Reducer(whole, data) if data.size > 1 else None
     if shard is not None:
         watch_shards(model.modules())
     if _job.world_size() > 1:
-        remember(model)
+        remember(model, mesh, reducer)
         guard_save_pretrained(model)
     return model
-
-
-def reductions_of(parameters: Iterable[Tensor]) -> list[Any]:
-    """All that reduce these parameters' gradients along the data axis."""
-    parameters = list(parameters)
-    return [*reducers_of(parameters), *states_of(parameters)]
 
 
 @contextlib.contextmanager
@@ -148,24 +113,3 @@ def clip_grad_norm_(
     for reduction in reductions_of(parameters):
         reduction.reduce()  # In case every backward pass was under `no_sync`.
     return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
-
-
-@torch.no_grad()
-def _equalize(model: nn.Module, group: Group) -> None:
-    check_built_alike(model, group)
-    tensors = [x for _, x in named_state(model) if not x.is_meta and not _is_split(x, group)]
-    on_device = [tensor for tensor in tensors if not tensor.is_cpu]
-    # The host's go one at a time, so that it never holds the model twice.
-    for batch in [on_device, *([tensor] for tensor in tensors if tensor.is_cpu)]:
-        for tensor, first in zip(batch, broadcast(batch, group=group), strict=True):
-            tensor.copy_(first)
-    _job.sync()
-
-
-def _is_split(tensor: Tensor, group: Group) -> bool:
-    layout = layout_of(tensor)
-    return layout is not None and group in layout.split_over
-
-
-def _equalize_random_state(group: Group) -> None:
-    _device_module.set_rng_state(broadcast(_device_module.get_rng_state(), group=group))

@@ -57,7 +57,8 @@ def run_and_report(work: Callable[[], Any], deliver: Callable[[Report], None]) -
 def _describe(error: BaseException) -> Report:
     if isinstance(error, SystemExit):
         if isinstance(error.code, int):
-            return Report(failure=f"exited with status {error.code}.", status=error.code)
+            status = int(error.code)  # It may be True.
+            return Report(failure=f"exited with status {status}.", status=status)
         return Report(failure=f"stopped: {error.code}", status=1)
     if isinstance(error, ReplicaError):
         failure = str(error).removeprefix(f"Replica {error.ordinal} ")

@@ -1,4 +1,7 @@
-"""Makes PyTorch's own gradient clipping and loss scaling see whole gradients, not local shards."""
+"""Makes PyTorch's own gradient clipping and loss scaling see one device's gradients.
+
+A replica may hold only shards of them, or its own batch's if they were set by hand.
+"""
 
 import functools
 import threading
@@ -17,6 +20,8 @@ from instep._layout import layout_of
 from instep._mesh import Group
 from instep._native import core
 from instep._optimizers import parameters_of
+from instep._parallel_models import spreads
+from instep._reducer import reducers_of
 
 # PyTorch takes the norm of bare gradients, so their layouts are found through their modules.
 _watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -25,6 +30,7 @@ _watched_lock = threading.Lock()
 
 def install() -> None:
     local_norm, unscale = clip_grad._get_total_norm, GradScaler._unscale_grads_
+    clip_values = clip_grad.clip_grad_value_
 
     @functools.wraps(local_norm)
     def total_norm(
@@ -33,7 +39,9 @@ def install() -> None:
         error_if_nonfinite: bool = False,
         foreach: bool | None = None,
     ) -> Tensor:
-        by_groups = _by_groups([tensors] if isinstance(tensors, Tensor) else tensors)
+        tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        _average_if_set_by_hand(_owners_of(tensors))
+        by_groups = _by_groups(tensors)
         if not any(by_groups):
             return local_norm(by_groups[()], norm_type, error_if_nonfinite, foreach)
         shards = [(parts, [group.ordinals for group in key]) for key, parts in by_groups.items()]
@@ -41,13 +49,24 @@ def install() -> None:
 
     @functools.wraps(unscale)
     def unscale_together(scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        overflows = unscale(scaler, optimizer, *args, **kwargs)
         parameters = parameters_of(optimizer)
+        _average_if_set_by_hand(parameters)
+        overflows = unscale(scaler, optimizer, *args, **kwargs)
+        for reducer in reducers_of(parameters):
+            if not reducer.has_local_gradients():
+                reducer.note_changed_alike()  # The scale is on the host, and the same on all.
         for group in dict.fromkeys(group for each in parameters for group in _split_over(each)):
             for overflow in overflows.values():
                 overflow.copy_(all_reduce(overflow, "max", group))
         return overflows
 
+    @functools.wraps(clip_values)
+    def clip_averages(parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        _average_if_set_by_hand(parameters)
+        clip_values(parameters, *args, **kwargs)
+
+    clip_grad.clip_grad_value_ = torch.nn.utils.clip_grad_value_ = clip_averages
     clip_grad._get_total_norm = torch.nn.utils.get_total_norm = total_norm
     GradScaler._unscale_grads_ = unscale_together  # type: ignore[method-assign, assignment]
 
@@ -56,6 +75,17 @@ def watch_shards(modules: Iterable[nn.Module]) -> None:
     """Their own parameters may have layouts."""
     with _watched_lock:
         _watched.update(modules)
+
+
+def _owners_of(grads: list[Tensor]) -> list[Tensor]:
+    ids = set(map(id, grads))
+    return [x for spread in spreads() for x in spread.parameters.values() if id(x.grad) in ids]
+
+
+def _average_if_set_by_hand(parameters: list[Tensor]) -> None:
+    for reducer in reducers_of(parameters):
+        if not reducer.has_local_gradients():  # Those of `no_sync` are not yet complete.
+            reducer.reduce()
 
 
 def _split_over(tensor: Tensor) -> tuple[Group, ...]:

@@ -11,6 +11,7 @@ from instep._layout import layout_of
 from instep._mesh import Group
 from instep._native import core
 from instep._plans import is_lora, styles_of
+from instep._reseeding import agree_if_seeded
 from instep._sequence import SequenceSplit
 from instep._split_layers import (
     Column,
@@ -68,6 +69,10 @@ class Splitter:
             self._split_sequence()
         for module in filter(is_lora, self._modules.values()):
             _steer_adapter_dropout(module)
+        # Lightning's module, say, is not always what is called.
+        for name, module in self._modules.items():
+            if name.count(".") < 2 and any(map(layout_of, module.parameters())):
+                module.register_forward_pre_hook(functools.partial(agree_if_seeded, self._group))
         # A pass that raised half way must not leave the ranks drawing apart.
         self._model.register_forward_hook(
             functools.partial(_draw_alike, self._group), always_call=True

@@ -13,19 +13,20 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from instep import _capturable, _rehearsal
+from instep import _rehearsal
 from instep._collectives import all_reduce
 from instep._elementwise import check_suits_shards
 from instep._mesh import Group
 from instep._native import core
 from instep._optimizers import parameters_of
-from instep._parallel import reducers_of
-from instep._parallel_models import check_covered
+from instep._reducer import reducers_of
 from instep._sharded_state import states_of
+from instep._training import training_of
 
 # The code of the wrapper that PyTorch puts around every optimizer's `step`.
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
-_has_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# How many parameters each had state for, as its latest step began.
+_state_counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -55,21 +56,22 @@ def is_outermost(optimizer: Optimizer) -> bool:
 def _before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    check_covered(optimizer)
+    parameters, is_first = parameters_of(optimizer), optimizer not in _state_counts
+    training = training_of(optimizer)
+    if is_first:
+        training.forget_parameters()
+    training.adopt(parameters)
     check_suits_shards(optimizer)
-    parameters = parameters_of(optimizer)
     for state in states_of(parameters):
         state.reduce()
     reducers = reducers_of(parameters)
     for reducer in reducers:
-        reducer.reduce()  # In case every backward pass was under `no_sync`.
-    if optimizer not in _has_stepped:
-        _has_stepped.add(optimizer)
+        reducer.reduce()  # In case they were set by hand, or every pass was under `no_sync`.
+    _state_counts[optimizer] = len(optimizer.state)
+    if is_first:
         on_device = [each for each in parameters if each.device.type == "xla"]
         if on_device and (not _rehearsal.director or _rehearsal.director.could_hold(on_device)):
             core.expect_new_state()
-    if adopted := _capturable.running():
-        adopted.begin_step(optimizer)
     if not reducers or not _needs_closure(type(optimizer).step):
         return None
     group = reducers[0].group
@@ -95,8 +97,6 @@ def _with_mean_loss(closure: Callable[[], Any], group: Group) -> Callable[[], An
 
 
 def _after_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
-    if adopted := _capturable.running():
-        adopted.end_step()
     if core.is_started() and is_outermost(optimizer):
         parameters = parameters_of(optimizer)
         if any(reducer.has_local_gradients() for reducer in reducers_of(parameters)):
@@ -106,5 +106,21 @@ def _after_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
             )
         for state in states_of(parameters):
             state.refresh(state.shards)
-        if not adopted:  # A step function ends the step itself, once its gradients are dropped.
+        training = training_of(optimizer)
+        training.before_launch()
+        try:
             core.sync(False)
+        except torch.OutOfMemoryError:
+            _take_back_counts(optimizer)
+            raise
+        training.after_step()
+
+
+def _take_back_counts(optimizer: Optimizer) -> None:
+    """The device has refused the step, which the part of the state on the host has taken."""
+    for parameter in list(optimizer.state)[_state_counts[optimizer] :]:
+        del optimizer.state[parameter]
+    for parameter, state in optimizer.state.items():
+        count = state.get("step")
+        if parameter.grad is not None and count is not None and not getattr(count, "is_xla", False):
+            state["step"] = count - 1

@@ -9,8 +9,8 @@ from torch import nn
 from instep._checkpoint.encoding import Held
 from instep._checkpoint.gathering import gather
 from instep._layout import layout_of
-from instep._parallel import Reducer
 from instep._parallel_models import forget
+from instep._reducer import stop_reducing
 
 _ABSENT = object()
 
@@ -39,9 +39,7 @@ class Undo:
             if layout_of(parameter):
                 parameter.grad = None
                 parameter.data = gather(Held.like(parameter, parameter))
-            hooks = parameter._post_accumulate_grad_hooks or {}
-            for key in [key for key, hook in hooks.items() if isinstance(hook, Reducer)]:
-                del hooks[key]
+        stop_reducing(self._model.parameters())
         for table, key, old in self._changes:
             if old is _ABSENT:
                 table.pop(key, None)

@@ -7,8 +7,8 @@ from common import BATCH, Net, adam, folder, loss_of, record, samples, weights_o
 from torch.utils.data import DataLoader
 
 
-def language_model():
-    torch.manual_seed(0)
+def language_model(seed=0):
+    torch.manual_seed(seed)
     sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 8, "vocab_size": 16}
     dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     config = transformers.GPT2Config(**sizes, **dropout, bos_token_id=0, eos_token_id=0)
@@ -20,7 +20,7 @@ def texts():
     return [{"input_ids": row, "labels": row} for row in tokens]
 
 
-def trainer_for(output, batch_size, **options):
+def trainer_for(output, batch_size, seed=0, **options):
     arguments = transformers.TrainingArguments(
         output,
         per_device_train_batch_size=batch_size,
@@ -31,12 +31,17 @@ def trainer_for(output, batch_size, **options):
         **options,
     )
     return transformers.Trainer(
-        language_model(), arguments, train_dataset=texts(), eval_dataset=texts()
+        language_model(seed), arguments, train_dataset=texts(), eval_dataset=texts()
     )
 
 
+def own_seed():
+    """The first replica's weights must win, as they do on other devices."""
+    return accelerate.PartialState().process_index
+
+
 def trainer():
-    first = trainer_for(folder() / "first", BATCH // 2)
+    first = trainer_for(folder() / "first", BATCH // 2, own_seed())
     first.train()
     loss = first.evaluate()["eval_loss"]
     first.save_model(folder() / "model")
@@ -64,7 +69,7 @@ def accelerator():
             optimizer.step()
             optimizer.zero_grad()
 
-    first = prepared(seed=0)
+    first = prepared(own_seed())
     epoch(*first)
     first[0].save_state(folder() / "state")
     first[0].wait_for_everyone()

@@ -23,7 +23,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning_models import Classifier, Contrastive, fabric_loop, trainer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import instep
 from instep import _spawn
@@ -298,10 +298,99 @@ def compilations():
     return counts
 
 
+def shuffled():
+    def weights(**options):
+        model = Classifier(loaders=2 if "strategy" in options else 1)
+        torch.manual_seed(1)
+        data = DataLoader(samples(), model.batch_size, shuffle=True)
+        trainer("shuffled", max_epochs=2, **options).fit(model, data)
+        return weights_of(model.net)
+
+    return weights(strategy=InstepStrategy()), weights(accelerator="cpu", devices=1)
+
+
+class Noting(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def training_step(self, batch, index):
+        self.seen += batch.tolist()
+        return self.net(torch.ones(1, 4, device=self.device)).sum()
+
+    predict_step = training_step
+
+
+def seen_by(data, strategy=None, ckpt_path=None, **options):
+    model = Noting()
+    fitter = trainer("seen", strategy=strategy or InstepStrategy(), **options)
+    fitter.fit(model, data, ckpt_path=ckpt_path)
+    fitter.save_checkpoint(folder() / "seen.ckpt")
+    return model.seen
+
+
+def covered():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(11))
+
+    return {
+        "stream": seen_by(DataLoader(Stream(), 2)),
+        "list": seen_by(iter(torch.arange(11).split(4))),
+        "sampler": seen_by(DataLoader(range(11), 2, sampler=range(instep.ordinal(), 11, 2))),
+    }
+
+
+def peers_batches():
+    def strategy():
+        return InstepStrategy(tensor_parallel=2, plan=PLAN)
+
+    torch.manual_seed(instep.ordinal())
+    data, predicting = DataLoader(range(6), 2, collate_fn=lambda _: torch.rand(1)), Noting()
+    trainer("peers", strategy=strategy()).predict(predicting, data)
+    fabric = lightning.Fabric(strategy=strategy())
+    fabric.launch()
+    return (
+        seen_by(data, strategy()),
+        predicting.seen,
+        [float(x) for x in fabric.setup_dataloaders(data)],
+    )
+
+
+def left_alone():
+    data, fabric = DataLoader(range(11), 2), lightning.Fabric(strategy=InstepStrategy())
+    fabric.launch()
+    own = fabric.setup_dataloaders(data, use_distributed_sampler=False)
+    return [seen_by(data, use_distributed_sampler=False), [i for x in own for i in x.tolist()]]
+
+
+def stateful():
+    class Resumable(DataLoader):
+        start = given = 0
+
+        def __iter__(self):
+            for self.given, batch in enumerate(super().__iter__(), 1):
+                if self.given > self.start:
+                    yield batch
+
+        def state_dict(self):
+            return {"given": self.given}
+
+        def load_state_dict(self, state):
+            self.start = state["given"]
+
+    keep = ModelCheckpoint(folder() / "stateful", every_n_train_steps=3)
+    before = seen_by(
+        Resumable(range(64), 2), max_steps=3, enable_checkpointing=True, callbacks=[keep]
+    )
+    return before + seen_by(Resumable(range(64), 2), ckpt_path=keep.best_model_path)
+
+
 def in_replica():
     cases = reduced_before_hooks, accumulated, gathered, manual, skipped, skipped_when_sharded
     cases += bf16_mixed, f16_mixed, bf16_true, by_sequence, fabric_by_tensor, fabric_mixed
     cases += uneven_predictions, metrics_alone, lent_twice, alone, compilations
+    cases += shuffled, covered, peers_batches, left_alone, stateful
     record(cases, instep.ordinal())
 
 

@@ -270,7 +270,7 @@ def from_plain_pytorch():
     assert_close(instep.full_state_dict(names["model"]), saved.state_dict())
 
 
-@scene("step-functions.md", "@instep.step", ALONE)
+@scene("step-functions.md", 'backend="instep"', ALONE)
 def step_functions():
     model = linear().to(instep.device())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

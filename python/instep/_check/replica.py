@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from instep import _capturable, _job, _rehearsal, _replica, _step
+from instep import _job, _rehearsal, _replica, _step
 from instep._check import libraries
 from instep._check.compiler import Slice
 from instep._check.files import Files
@@ -141,8 +141,7 @@ class Player:
     def _watch_steps(self) -> None:
         def after_step(optimizer: Optimizer, *_: Any) -> None:
             self.files.begin_training()
-            # A step function counts its own, since a replay runs no hooks.
-            if not _capturable.running() and _step.is_outermost(optimizer):
+            if _step.is_outermost(optimizer):
                 self.count_step([optimizer])
 
         def note_optimizer() -> None:
@@ -154,7 +153,7 @@ class Player:
 
     def _before_backward(self) -> None:
         """Without an optimizer, a step is a backward pass that has since been launched."""
-        if self._has_optimizer or _capturable.running() or torch._C._current_graph_task_id() >= 0:
+        if self._has_optimizer or torch._C._current_graph_task_id() >= 0:
             return
         before, self._launches_at_backward = self._launches_at_backward, _launches()
         self.files.begin_training()

@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any
 
-from instep import _job
+from instep import _drift, _job
 from instep._checkpoint import comparing, objects, replica
 from instep._checkpoint.encoding import Encoder, Held
 from instep._checkpoint.gathering import chunks_of
@@ -48,6 +48,12 @@ class Snapshot:
 
     def compare(self) -> None:
         """Every replica calls it. An item that is the same as the first replica's becomes None."""
+        on_all(self.collect)
+        _drift.mend_rounding(
+            _drift.Subject(name, held.local, "", held.layout.pieces)
+            for name, held in self.tensors.items()
+            if held.is_alike
+        )
         everyones = on_all(self._summarize)
         self.share = comparing.share_out(everyones)
         for name, holder in comparing.first_holders(everyones).items():
@@ -63,7 +69,6 @@ class Snapshot:
         return chunks_of(name, self.tensors[name], pieces, self._encoder.holders.get(name, 0))
 
     def _summarize(self) -> dict[str, comparing.Summary]:
-        self.collect()
         owned = objects.parameters_by_owner(self._given)
         shapes = {each.shape for some in owned.values() for each in some if layout_of(each)}
 

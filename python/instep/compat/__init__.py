@@ -9,6 +9,8 @@ import os
 import sys
 import warnings
 
+from instep.compat import _accelerate
+
 # The record is an egg-info file, because a wheel would leave a dist-info folder out.
 _PACKAGES = os.path.join(os.path.dirname(__file__), "packages")
 # Modules that look for torch_xla once, as they are imported.
@@ -35,6 +37,7 @@ def _activate() -> None:
             stacklevel=3,
         )
     sys.path.insert(1, _PACKAGES)  # The first entry is the script's own folder.
+    _accelerate.install()
 
 
 _activate()

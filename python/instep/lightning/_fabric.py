@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import instep
-from instep._parallel import reductions_of
+from instep._reducer import reductions_of
 from instep.lightning import _whole_state
 from instep.lightning._replicas import Replicas, aim_at_device
 

@@ -9,7 +9,9 @@ from lightning.fabric.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.trainer.call import _interrupt
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from instep import _job, _spawn
 
@@ -19,6 +21,11 @@ class Launcher(_MultiProcessingLauncher):
 
     def __init__(self, count: int) -> None:
         self._count = count
+        self._trainer: Any = None
+
+    @property
+    def has_been_interrupted(self) -> bool:
+        return self._trainer is not None and self._trainer.interrupted
 
     @property
     def is_interactive_compatible(self) -> bool:
@@ -32,8 +39,11 @@ class Launcher(_MultiProcessingLauncher):
             return call()
         if trainer is None:
             return _spawn.spawn(functools.partial(_first_result, call), self._count, "fork")[0]
+        self._trainer = trainer
         outcomes = _spawn.spawn(functools.partial(_run_trainer, call, trainer), self._count, "fork")
         _adopt(trainer, outcomes[0])
+        if outcomes[0]["was_preempted"]:
+            raise SIGTERMException
         results = outcomes[0]["results"]
         if trainer.state.fn == TrainerFn.PREDICTING and results is not None:
             shares = [
@@ -52,7 +62,13 @@ def _first_result(call: Callable[[], Any]) -> Any:
 
 
 def _run_trainer(call: Callable[[], Any], trainer: Trainer) -> dict[str, Any]:
-    outcome = {"results": call()}
+    try:
+        outcome = {"results": call(), "was_preempted": False}
+    except SIGTERMException as exception:
+        # Lightning tells the callbacks in the launcher alone, which has nothing to save.
+        _interrupt(trainer, exception)
+        trainer._teardown()
+        outcome = {"results": None, "was_preempted": True}
     if _job.ordinal() != 0:
         return outcome
     return outcome | {

@@ -1,22 +1,25 @@
 """What the Trainer's and Fabric's strategies share: ranks, collectives and spreading a model."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins import MixedPrecision as FabricMixedPrecision
+from lightning.fabric.utilities.data import has_iterable_dataset
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 from torchmetrics import Metric
 from torchmetrics.metric import jit_distributed_available
 
 import instep
 from instep import _job
-from instep._collectives import GroupLike, gather_objects
+from instep._collectives import GroupLike, broadcast_object
 from instep._mesh import Group, Mesh
 from instep._structure import move
+from instep.lightning import _loaders
 from instep.lightning._launcher import Launcher
 
 T = TypeVar("T")
@@ -25,6 +28,7 @@ T = TypeVar("T")
 class Replicas:
     parallel_devices: list[torch.device] | None
     num_nodes = 1
+    _is_predicting = _splits_loaders = _was_asked_for_sampler = False
 
     def __init__(
         self,
@@ -82,9 +86,22 @@ class Replicas:
 
     @property
     def distributed_sampler_kwargs(self) -> Any:
-        if not self.is_distributed:
-            return None
-        return {"num_replicas": self._data.size, "rank": self._data.rank}
+        """Lightning's samplers repeat samples, but for that of `predict`, which alone gets any."""
+        if self._is_predicting:
+            return {"num_replicas": self._data.size, "rank": self._data.rank}
+        # Fabric asks only for a loader that is to be split, and tells that in no other way.
+        self._was_asked_for_sampler = True
+        return None
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        was_asked, self._was_asked_for_sampler = self._was_asked_for_sampler, False
+        if self.world_size == 1:
+            return dataloader
+        # A replica may predict more batches than another, and they keep their indices.
+        has_sampler = isinstance(dataloader, DataLoader) and not has_iterable_dataset(dataloader)
+        if (self._splits_loaders or was_asked) and not (self._is_predicting and has_sampler):
+            return _loaders.split(dataloader, self._mesh)
+        return _loaders.as_given(dataloader, self._mesh)
 
     def _configure_launcher(self) -> None:
         if self._replica_count % self.tensor_parallel:
@@ -148,7 +165,7 @@ class Replicas:
     def broadcast(self, obj: T, src: int = 0) -> T:
         if self.world_size == 1:
             return obj
-        return cast(T, gather_objects(obj if self.global_rank == src else None)[src])
+        return broadcast_object(obj, src)
 
     def _write(self, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
         if self.global_rank == 0:

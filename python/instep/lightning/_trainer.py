@@ -11,21 +11,25 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.strategies import ParallelStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.optim import Optimizer
 
 import instep
 from instep import _job
 from instep._checkpoint.together import meet
 from instep._optimizers import parameters_of
-from instep._parallel import reducers_of, reductions_of
+from instep._reducer import reducers_of, reductions_of
 from instep._undo import Undo
-from instep.lightning import _whole_state
+from instep.lightning import _preemption, _whole_state
 from instep.lightning._replicas import Replicas, aim_at_device
 
 
 class ForTrainer(Replicas, ParallelStrategy):
     _undo: Undo | None = None
     _has_failed = False
+    # Gives the Trainer back what a run has changed in it.
+    _loans: contextlib.ExitStack | None = None
+    _agree_on_sigterm: Callable[[], None] | None = None
 
     @property
     def precision_plugin(self) -> Any:
@@ -52,27 +56,49 @@ class ForTrainer(Replicas, ParallelStrategy):
         for loop in loops:
             loop.inference_mode = False
         self._has_failed = False
+        self._borrow(trainer)
         super().setup(trainer)
         instep.sync()
 
+    def _borrow(self, trainer: Any) -> None:
+        self._loans = contextlib.ExitStack()
+        connector = trainer._accelerator_connector
+        self._splits_loaders = connector.use_distributed_sampler
+        self._is_predicting = trainer.state.fn == TrainerFn.PREDICTING
+        self._loans.callback(setattr, connector, "use_distributed_sampler", self._splits_loaders)
+        connector.use_distributed_sampler &= self._is_predicting
+        if self.world_size > 1 and trainer.state.fn == TrainerFn.FITTING:
+            agree = self._loans.enter_context(_preemption.agreeing_on_sigterm(trainer))
+            self._agree_on_sigterm = agree
+
     def model_to_device(self) -> None:
         # Lightning does not pad predictions, so a replica may lack the batch to gather shards in.
-        is_predicting = self._module.trainer.state.fn == TrainerFn.PREDICTING
         self._undo = Undo(self._module)
         with self._undo.recording():
-            self._spread(self._module, None if is_predicting else self.shard)
+            self._spread(self._module, None if self._is_predicting else self.shard)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             _whole_state.accept_whole_state(optimizer)
 
-    def on_exception(self, exception: BaseException) -> None:  # noqa: ARG002
-        self._has_failed = True
+    def on_exception(self, exception: BaseException) -> None:
+        self._has_failed = not isinstance(exception, SIGTERMException)
+        if self._has_failed or self._is_launcher:
+            return
+        if self._module.trainer.state.fn == TrainerFn.FITTING:
+            _preemption.save_for_resuming(self._module.trainer)
+
+    @property
+    def _is_launcher(self) -> bool:
+        return self.is_distributed and _job.world_size() == 1
 
     def teardown(self) -> None:
         """Gives back a plain model on the CPU, with the whole of its weights."""
         undo, self._undo = self._undo, None
+        if self._loans:
+            self._loans.close()
+        self._loans = self._agree_on_sigterm = None
         if self._has_failed and self.world_size > 1:
             return  # Gathering needs peers that may be gone.
         if undo is not None:
@@ -100,6 +126,8 @@ class ForTrainer(Replicas, ParallelStrategy):
         return output
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._agree_on_sigterm and self._splits_loaders:  # All then have as many batches.
+            self._agree_on_sigterm()
         return self._evaluate(
             "validation_step", self.precision_plugin.val_step_context, args, kwargs
         )
@@ -180,8 +208,9 @@ class ForTrainer(Replicas, ParallelStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        is_launcher = self.is_distributed and _job.world_size() == 1
-        if is_launcher and checkpoint.get("optimizer_states") == []:
+        if self._is_launcher and self._launcher.has_been_interrupted:
+            return  # A callback would put this process's state in place of what the replicas saved.
+        if self._is_launcher and checkpoint.get("optimizer_states") == []:
             warnings.warn(
                 f"{filepath} will hold no optimizer or scheduler state, which ended with the "
                 "replicas. To resume, save from a ModelCheckpoint. For the weights alone, pass "

@@ -21,7 +21,8 @@ std::vector<int>& rehearsal_cast();
 
 void bind_device(pybind11::module_& module);
 void bind_platforms(pybind11::module_& module);
-void bind_replay(pybind11::module_& module);
+void bind_blocks(pybind11::module_& module);
+void bind_signals(pybind11::module_& module);
 void bind_collectives(pybind11::module_& module);
 void bind_tensor_parallelism(pybind11::module_& module);
 void bind_sharded_state(pybind11::module_& module);

@@ -35,6 +35,7 @@ void bind_replicas(py::module_& module) {
   module.def("has_joined", [] { return Replica::current().has_peers(); });
   module.def("ordinal", [] { return Replica::current().ordinal(); });
   module.def("world_size", [] { return Replica::current().size(); });
+  module.def("next_serial", [] { return Replica::current().next_serial(); });
   module.def("finish", unlocked([] { Replica::current().finish(); }));
   module.def("abandon", unlocked([](c10::DeviceIndex index, const std::string& reason) {
                Replica::at(index).abandon(reason);
@@ -48,12 +49,20 @@ void bind_replicas(py::module_& module) {
 void bind_data_parallelism(py::module_& module) {
   using parallel::GradientReducer;
   py::class_<GradientReducer, std::shared_ptr<GradientReducer>>(module, "GradientReducer")
-      .def(py::init<const Tensors&, Group>())
+      .def(py::init<Group, bool>())
+      .def("add", torch::wrap_pybind_function([](GradientReducer& self, const Tensors& parameters) {
+             self.add(parameters);
+           }))
+      .def("clear", &GradientReducer::clear)
+      .def("note_changed_alike", torch::wrap_pybind_function([](const GradientReducer& self) {
+             self.note_changed_alike();
+           }))
       .def("__call__",
            [](GradientReducer& self, py::handle /*parameter*/) { self.note_gradient(); })
       .def("reduce", unlocked([](GradientReducer& self) { self.reduce(); }))
       .def("has_local_gradients", &GradientReducer::has_local_gradients)
       .def("pause", &GradientReducer::pause);
+  module.def("average_statistics", unlocked(parallel::average_statistics));
   module.def("global_mean", unlocked(parallel::global_mean));
   module.def(
       "batch_norm", unlocked([](const at::Tensor& x, const Optional& weight, const Optional& bias,

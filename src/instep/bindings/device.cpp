@@ -1,6 +1,7 @@
 #include "instep/device/device.h"
 
 #include "instep/bindings/bindings.h"
+#include "instep/device/checksum.h"
 #include "instep/device/generator.h"
 #include "instep/graph/advisor.h"
 #include "instep/pjrt/plugin_heap.h"
@@ -51,7 +52,7 @@ py::list compilation_causes() {
 }  // namespace
 
 void bind_device(py::module_& module) {
-  bind_replay(module);
+  bind_blocks(module);
   bind_platforms(module);
   module.def("is_started", [] { return !forked() && !Device::all().empty(); });
   module.def("current_index", [] { return static_cast<int>(device::current_index()); });
@@ -67,6 +68,12 @@ void bind_device(py::module_& module) {
                const auto recording = device.executor().record();
                device.new_state_step = recording.step_count();
              }));
+  module.def("backward_step", unlocked([] {
+               Device& device = Device::current();
+               const auto recording = device.executor().record();
+               return device.backward_step;
+             }));
+  module.def("checksum", unlocked(device::checksum));
   module.def("metrics", torch::wrap_pybind_function(metrics));
   module.def("compilation_causes", torch::wrap_pybind_function(compilation_causes));
   module.def("fallback_lines",

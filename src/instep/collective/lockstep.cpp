@@ -127,6 +127,20 @@ bool Lockstep::admit(const graph::Step& step, const std::function<void()>& build
   return true;
 }
 
+// A replica whose check has failed ends the job in place of coming here.
+void Lockstep::confirm(const graph::Step& step) {
+  const auto span = replica_.device().executor().time_collective("comparing verdicts");
+  Poll(replica_.peers(), *step.program).gather(std::vector<uint8_t>{1});
+}
+
+void Lockstep::refuse(const graph::Step& step) {
+  const graph::Program& program = *step.program;
+  const Group everyone = hlo::dim_range(0, replica_.size());
+  transport::run(replica_.peers(), {.members = everyone,
+                                    .description = "off a step that would run out of memory",
+                                    .line = program.line_near(program.calls.size() - 1)});
+}
+
 void Lockstep::watch(const graph::Program& program, std::chrono::duration<double> running) const {
   // A program that its peers have done their part of should still end, and keep its results.
   constexpr auto kPatience = std::chrono::seconds(2);

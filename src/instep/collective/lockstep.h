@@ -19,6 +19,8 @@ class Lockstep final : public graph::Gate {
   explicit Lockstep(const Replica& replica) : replica_(replica) {}
 
   bool admit(const graph::Step& step, const std::function<void()>& build) override;
+  void confirm(const graph::Step& step) override;
+  void refuse(const graph::Step& step) override;
   void watch(const graph::Program& program, std::chrono::duration<double> running) const override;
 
  private:

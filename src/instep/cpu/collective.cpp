@@ -2,6 +2,7 @@
 
 #include "instep/collective/quorum.h"
 #include "instep/cpu/handler.h"
+#include "instep/graph/checks.h"
 #include "instep/transport/algorithms.h"
 
 namespace instep::cpu {
@@ -40,6 +41,17 @@ void collective(const Invocation& call) {
 // Does nothing, but its token is ready only once its operands are.
 void after(const Invocation& /*call*/) {}
 
+// The operands are a token and some verdicts. graph/program.cpp emits this call.
+void guard(const Invocation& call) {
+  const xla::ffi::AnyBuffer verdicts = call.operand(1);
+  auto failed = graph::FailedCheck::first_among(
+      {static_cast<const int64_t*>(verdicts.untyped_data()), verdicts.element_count()});
+  if (!failed) return;
+  failed->number += call.attribute<int64_t>("first");
+  throw std::runtime_error(failed->words());
+}
+
+INSTEP_CPU_HANDLER("guard", guard);
 INSTEP_CPU_HANDLER("collective", collective);
 INSTEP_CPU_HANDLER("after", after);
 

@@ -36,8 +36,6 @@ Settings& settings();
 void initialize(std::string plugin_path);
 void initialize(std::function<graph::Platform()> choose_platform);
 
-class Capture;
-
 // One `xla` device. Devices last as long as the process. xla:0 is the process's own; the others
 // belong to replicas that are threads.
 class Device {
@@ -78,8 +76,6 @@ class Device {
   int64_t recomputing_node = -1;
   // The step in which an optimizer makes its state.
   int64_t new_state_step = -1;
-  // What is recording a step function, if anything is.
-  Capture* capture = nullptr;
 
  private:
   Device(c10::DeviceIndex index, std::shared_ptr<graph::Engine> engine, int place);

@@ -48,14 +48,10 @@ class Generator final : public c10::GeneratorImpl {
     std::memcpy(&state_, bytes.data(), sizeof(State));
   }
 
-  Draw draw_at(uint64_t offset) const {
-    const uint64_t base = scramble(state_.seed) ^ scramble(scramble(stream));
-    return {.key = scramble(base + offset), .counter = scramble(base) >> 1U};
-  }
-
-  Draw draw() {
+  Draw draw(bool is_common) {
     const std::scoped_lock lock(mutex_);
-    return draw_at(++state_.draws);
+    const uint64_t base = scramble(state_.seed) ^ scramble(scramble(is_common ? 0 : stream.load()));
+    return {.key = scramble(base + ++state_.draws), .counter = scramble(base) >> 1U};
   }
 
   std::atomic<uint64_t> stream = 0;
@@ -99,12 +95,9 @@ uint64_t set_random_stream(c10::DeviceIndex index, uint64_t stream) {
   return default_generator(index).get<Generator>()->stream.exchange(stream);
 }
 
-Draw draw_at(const at::Generator& generator, uint64_t offset) {
-  return generator.get<Generator>()->draw_at(offset);
-}
-
-Draw draw(const std::optional<at::Generator>& generator, c10::DeviceIndex index) {
-  return at::get_generator_or_default<Generator>(generator, default_generator(index))->draw();
+Draw draw(const std::optional<at::Generator>& generator, c10::DeviceIndex index, bool is_common) {
+  return at::get_generator_or_default<Generator>(generator, default_generator(index))
+      ->draw(is_common);
 }
 
 }  // namespace instep::device

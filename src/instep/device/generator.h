@@ -22,9 +22,8 @@ struct Draw {
   uint64_t counter = 0;
 };
 
-// What a generator gives in the draw that brings it to this offset.
-Draw draw_at(const at::Generator& generator, uint64_t offset);
-
-Draw draw(const std::optional<at::Generator>& generator, c10::DeviceIndex index);
+// With `is_common`, it draws from stream 0, whichever the generator is on.
+Draw draw(const std::optional<at::Generator>& generator, c10::DeviceIndex index,
+          bool is_common = false);
 
 }  // namespace instep::device

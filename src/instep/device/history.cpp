@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "instep/device/block.h"
 #include "instep/device/fallback.h"
 #include "instep/device/registration.h"
 
@@ -25,7 +26,6 @@ bool is_history(Storage& storage) {
   const auto is_same = [&](const auto& each) { return each.lock().get() == &storage; };
   if (std::ranges::none_of(candidates, is_same)) return false;
   const auto recording = storage.device().executor().record();
-  if (storage.device().capture) return false;  // A replay could not repeat the read.
   return storage.is_on_host() || (storage.value() && storage.value()->outcome);
 }
 
@@ -34,7 +34,7 @@ bool is_history(Storage& storage) {
 void run_cat(Op& op, const c10::OperatorHandle& handle, torch::jit::Stack& stack) {
   const auto parts = stack[stack.size() - handle.schema().arguments().size()].toListRef();
   // Training has no such loops, and a read would cut its step.
-  if (parts.empty() || c10::GradMode::is_enabled() ||
+  if (parts.empty() || c10::GradMode::is_enabled() || BlockRecorder::current() ||
       !std::ranges::all_of(parts, holds_few_integers)) {
     return run(op, handle, stack);
   }

@@ -7,7 +7,8 @@
 #include <torch/csrc/autograd/function.h>
 
 #include "instep/device/backward.h"
-#include "instep/device/capture.h"
+#include "instep/device/block.h"
+#include "instep/device/descent.h"
 #include "instep/device/generator.h"
 #include "instep/graph/advisor.h"
 #include "instep/graph/dump.h"
@@ -53,7 +54,6 @@ bool is_parameter(const at::Tensor* tensor) {
 bool starts_micro_batch(const Arguments& arguments, Device& device, int64_t step) {
   if (is_in_backward()) {
     if (!c10::GradMode::is_enabled()) device.backward_step = step;
-    if (device.capture) device.capture->note_backward();
     return false;
   }
   return device.backward_step == step && c10::GradMode::is_enabled() &&
@@ -119,20 +119,39 @@ graph::Number number_from(const Plan::NumberSource& source, const Arguments& arg
 
 using Outputs = c10::SmallVector<at::Tensor, 3>;
 
-Outputs append(const Plan& plan, const Arguments& arguments, std::span<Storage* const> storages,
-               Device& device, graph::Trace& trace, Line line) {
+void check_bounds(const Plan& plan, const Arguments& arguments, std::span<Storage* const> storages,
+                  Line line) {
+  for (const auto& [tensor, bounds] : plan.bounds) {
+    check_on_host(bounds, TensorView::of(*arguments.tensors[tensor]), *storages[tensor],
+                  arguments.schema.name(), line);
+  }
+}
+
+bool fills_replicated(const Plan& plan, std::span<Storage* const> storages) {
+  return std::ranges::any_of(plan.written,
+                             [&](int i) { return storages[i]->is_replicated.load(); });
+}
+
+Outputs append(const std::shared_ptr<const Plan>& shared_plan, const Arguments& arguments,
+               std::span<Storage* const> storages, Device& device, graph::Trace& trace, Line line) {
+  const Plan& plan = *shared_plan;
   std::span<const graph::ValuePtr> results;
   if (plan.fragment) {
     c10::SmallVector<graph::ValuePtr, 6> arrays;
     for (const int tensor : plan.arrays) {
       device.executor().check(*arrays.emplace_back(storages[tensor]->value()));
     }
-    const Draw drawn = plan.is_random ? draw(arguments.generator, device.id().index()) : Draw{};
-    if (plan.is_random && device.capture) device.capture->note_draw(arguments.generator);
+    const Draw drawn = plan.is_random ? draw(arguments.generator, device.id().index(),
+                                             fills_replicated(plan, storages))
+                                      : Draw{};
     c10::SmallVector<graph::Number, 4> numbers;
     for (const auto& source : plan.numbers)
       numbers.push_back(number_from(source, arguments, drawn));
-    results = trace.append(plan.fragment, arrays, numbers, line);
+    results = trace.append(plan.fragment, arrays, numbers, line,
+                           plan.descent.of(arrays, is_in_backward()));
+    if (BlockRecorder* recorder = BlockRecorder::current()) {
+      recorder->note(shared_plan, arguments, arrays, numbers, results, line);
+    }
     device.executor().metrics().recorded_ops.fetch_add(1, std::memory_order_relaxed);
   }
   for (const Plan::Write& write : plan.writes) {
@@ -185,19 +204,20 @@ Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stac
     const PlanPtr plan = plan_for(arguments, storages, device, recording.step_count());
     if (!plan || !numbers_fit(*plan, arguments)) return Result::kRefused;
     check_overlaps(*plan, arguments);
-    if (plan->fragment && plan->exact_bytes && *plan->exact_bytes <= settings().host_bytes &&
-        std::ranges::all_of(storages, &Storage::is_on_host)) {
-      return Result::kBetterOnHost;
-    }
-    if (device.new_state_step == recording.step_count() && fills_new_state(arguments, storages)) {
-      return Result::kBetterOnHost;
-    }
+    const bool is_small_and_exact =
+        plan->fragment && plan->exact_bytes && *plan->exact_bytes <= settings().host_bytes;
+    const bool suits_host =
+        (is_small_and_exact && std::ranges::all_of(storages, &Storage::is_on_host)) ||
+        (device.new_state_step == recording.step_count() && fills_new_state(arguments, storages));
+    // A block would keep the result, and the next call may have other data.
+    if (suits_host && !BlockRecorder::current()) return Result::kBetterOnHost;
     if (plan->fragment && !plan->fragment->checks.empty() && !needs_line_) needs_line_ = true;
     if (line || !has_use_for_line()) {
+      check_bounds(*plan, arguments, storages, line);
       has_launched = starts_micro_batch(arguments, device, recording.step_count()) ||
                      starts_recomputation(device, recording) || recording.trace().is_full();
       if (has_launched) recording.launch();
-      outputs = append(*plan, arguments, storages, device, recording.trace(), line);
+      outputs = append(plan, arguments, storages, device, recording.trace(), line);
     }
   }
   if (!outputs) return record(schema, stack);  // The line cannot be had under the lock.
@@ -267,7 +287,9 @@ Op::PlanPtr Op::make_plan(const Arguments& arguments, const Storages& storages,
   try {
     lower::Context context(arguments, placements, device.target());
     context.set_precision(device.precision());
-    return std::make_shared<const Plan>(context.finish(lowering_.build(context)));
+    Plan plan = context.finish(lowering_.build(context));
+    plan.descent = descent_of(arguments, plan);
+    return std::make_shared<const Plan>(std::move(plan));
   } catch (const hlo::RuleError&) {
     return nullptr;
   }

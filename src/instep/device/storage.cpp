@@ -2,12 +2,13 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include "instep/device/capture.h"
-
 namespace instep::device {
 namespace {
 
-std::atomic<uint64_t> ticks = 0;
+uint64_t tick() {
+  static std::atomic<uint64_t> ticks = 0;
+  return ticks.fetch_add(1, std::memory_order_relaxed) + 1;
+}
 
 void delete_storage(void* storage) { static_cast<Storage*>(storage)->release(); }
 
@@ -49,59 +50,38 @@ Storage* Storage::make(Device& device, int64_t bytes) {
 
 void Storage::release() { const std::shared_ptr<Storage> last = std::move(self_); }
 
-uint64_t Storage::tick() { return ticks.fetch_add(1, std::memory_order_relaxed) + 1; }
+Storage::Storage(Device& device, int64_t bytes) : device_(&device), bytes_(bytes) {}
 
-Storage::Storage(Device& device, int64_t bytes)
-    : device_(&device), bytes_(bytes), made_(ticks.load(std::memory_order_relaxed)) {}
-
-bool Storage::is_on_host() const {
-  if (device_->capture && std::max(made_, written_) < device_->capture->start()) return false;
-  return host_ || (!value_ && is_small());
-}
-
-void Storage::note_use() {
-  if (device_->capture) device_->capture->note_use(*this);
-}
-
-const hlo::Type* Storage::content() {
-  note_use();
+const hlo::Type* Storage::content() const {
   if (value_) return &value_->type;
   return host_ ? &host_type_ : nullptr;
 }
 
 const graph::ValuePtr& Storage::value() {
-  note_use();
   if (!value_ && host_) value_ = device_->executor().upload(host_type_, host_.data());
   return value_;
 }
 
-void Storage::set_value(graph::ValuePtr value, graph::Trace& trace) {
-  note_use();
+void Storage::set_value(graph::ValuePtr value, graph::Trace& trace, c10::Storage indices) {
   if (value_ && value) trace.overwrite(value_, value);
   value_ = std::move(value);
   host_ = {};
+  indices_ = std::move(indices);
   written_ = tick();
 }
 
 void Storage::set_host(c10::Storage host, hlo::Type type) {
-  note_use();
   value_ = nullptr;
   host_ = std::move(host);
   host_type_ = std::move(type);
+  indices_ = {};
   written_ = tick();
 }
 
 void Storage::share(Storage& source, graph::Trace& trace) {
   if (&source == this) return;
-  if (source.host_ && (!device_->capture || source.is_on_host()))
-    return set_host(source.host_, source.host_type_);
-  set_value(source.value(), trace);
-}
-
-void Storage::restore(graph::ValuePtr value, c10::Storage host) {
-  if (host) host_type_ = value->type;
-  value_ = std::move(value);
-  host_ = std::move(host);
+  if (source.host_) return set_host(source.host_, source.host_type_);
+  set_value(source.value(), trace, source.indices_);
 }
 
 Storage& storage_of(const c10::StorageImpl& storage) {

@@ -16,46 +16,43 @@ class Storage {
   void release();
   std::weak_ptr<Storage> weak() const { return self_; }
 
-  // Goes up at each call, and at each write to any storage.
-  static uint64_t tick();
-
   Storage(Device& device, int64_t bytes);
 
   Device& device() const { return *device_; }
   int64_t bytes() const { return bytes_; }
   bool is_small() const { return bytes_ <= settings().host_bytes; }
-  // Whether it can be read without asking the device. While a step function is recorded, what was
-  // there before is data, which may differ in the next call, so that cannot.
-  bool is_on_host() const;
-  // The ticks at which it was made and last written. A replay's writes do not count.
-  uint64_t made() const { return made_; }
+  // Whether it can be read without asking the device.
+  bool is_on_host() const { return host_ || (!value_ && is_small()); }
+  // Goes up at each write, and is never that of another storage's.
   uint64_t written() const { return written_; }
 
   // The type of the array that it holds, or null. That array may be shorter than the storage.
-  const hlo::Type* content();
+  const hlo::Type* content() const;
   // Null if it was never written. Uploads the host's copy if need be.
   const graph::ValuePtr& value();
   const c10::Storage& host() const { return host_; }
+  // Its content on the host, if that is small or may be indices.
+  const c10::Storage& uploaded() const { return host_ ? host_ : indices_; }
 
-  void set_value(graph::ValuePtr value, graph::Trace& trace);
+  // `indices`, if there are any, hold the same as `value`.
+  void set_value(graph::ValuePtr value, graph::Trace& trace, c10::Storage indices = {});
   void set_host(c10::Storage host, hlo::Type type);
   // Takes the content of a storage that is not larger.
   void share(Storage& source, graph::Trace& trace);
-  // For a replay. `host`, if there is one, holds the same as `value`.
-  void restore(graph::ValuePtr value, c10::Storage host = {});
+
+  // Set for weights that all data replicas hold alike. Random ops that fill it then draw alike.
+  std::atomic<bool> is_replicated = false;
 
  private:
-  void note_use();
-
   std::shared_ptr<Storage> self_;
   Device* device_;
   int64_t bytes_;
-  uint64_t made_;
   uint64_t written_ = 0;
   graph::ValuePtr value_;
   // Never written to once it is set, so readers and other storages may share it.
   c10::Storage host_;
   hlo::Type host_type_;
+  c10::Storage indices_;
 };
 
 Storage& storage_of(const c10::StorageImpl& storage);

@@ -6,13 +6,16 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 
-#include "instep/device/capture.h"
+#include "instep/device/block.h"
 #include "instep/device/storage.h"
 #include "instep/lower/dtype.h"
 #include "instep/lower/view.h"
 
 namespace instep::device {
 namespace {
+
+// Integers up to this size stay on the host as well, to be checked there if they are indices.
+constexpr int64_t kMostIndexBytes = int64_t{64} << 20U;
 
 c10::Storage host_memory(int64_t bytes) {
   return {c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator()};
@@ -29,26 +32,6 @@ at::Tensor view_like(const at::Tensor& model, c10::Storage memory, int64_t offse
   view._set_conj(model.is_conj());
   view._set_neg(model.is_neg());
   return view;
-}
-
-void read(Storage& storage, int64_t offset, std::span<std::byte> destination) {
-  graph::Executor& executor = storage.device().executor();
-  c10::Storage host;
-  graph::ValuePtr value;
-  int64_t held = 0;
-  if (!destination.empty()) Capture::note_read(storage);
-  {
-    const auto recording = executor.record();
-    host = storage.host();
-    if (!host) value = storage.value();
-    if (storage.content()) held = storage.content()->bytes();
-  }
-  const auto known =
-      destination.first(std::clamp<int64_t>(held - offset, 0, std::ssize(destination)));
-  std::ranges::fill(destination.subspan(known.size()), std::byte{0});
-  if (known.empty()) return;
-  if (value) return executor.read(value, offset, known);
-  std::ranges::copy(bytes_of(host).subspan(offset, known.size()), known.begin());
 }
 
 // The type in which a storage that was written through `tensor` holds its bytes.
@@ -68,15 +51,39 @@ void replace_content(const at::Tensor& tensor, const void* bytes) {
   graph::Executor& executor = storage.device().executor();
   auto recording = executor.record();
   hlo::Type type = content_for(tensor, storage);
-  if (!storage.is_small()) {
-    return storage.set_value(executor.upload(std::move(type), bytes), recording.trace());
+  c10::Storage host;
+  const bool may_be_indices =
+      (tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kInt) &&
+      storage.bytes() <= kMostIndexBytes;
+  if (storage.is_small() || may_be_indices) {
+    host = host_memory(storage.bytes());
+    std::memcpy(host.mutable_data(), bytes, host.nbytes());
   }
-  c10::Storage host = host_memory(storage.bytes());
-  std::memcpy(host.mutable_data(), bytes, host.nbytes());
-  storage.set_host(std::move(host), std::move(type));
+  if (storage.is_small()) return storage.set_host(std::move(host), std::move(type));
+  storage.set_value(executor.upload(std::move(type), bytes), recording.trace(), std::move(host));
 }
 
 }  // namespace
+
+void read(Storage& storage, int64_t offset, std::span<std::byte> destination) {
+  graph::Executor& executor = storage.device().executor();
+  c10::Storage host;
+  graph::ValuePtr value;
+  int64_t held = 0;
+  if (BlockRecorder* recorder = BlockRecorder::current()) recorder->give_up();
+  {
+    const auto recording = executor.record();
+    host = storage.host();
+    if (!host) value = storage.value();
+    if (storage.content()) held = storage.content()->bytes();
+  }
+  const auto known =
+      destination.first(std::clamp<int64_t>(held - offset, 0, std::ssize(destination)));
+  std::ranges::fill(destination.subspan(known.size()), std::byte{0});
+  if (known.empty()) return;
+  if (value) return executor.read(value, offset, known);
+  std::ranges::copy(bytes_of(host).subspan(offset, known.size()), known.begin());
+}
 
 bool is_on_host(const at::Tensor& tensor) {
   const Storage& storage = storage_of(tensor);

@@ -1,8 +1,15 @@
 #pragma once
 
+#include <span>
+
 #include <ATen/core/Tensor.h>
 
 namespace instep::device {
+
+class Storage;
+
+// Copies bytes [offset, offset + size) of a storage. It ends the step if it must.
+void read(Storage& storage, int64_t offset, std::span<std::byte> destination);
 
 // A copy on the CPU, with the same strides. It ends the step if it must.
 at::Tensor to_cpu(const at::Tensor& tensor);

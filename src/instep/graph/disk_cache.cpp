@@ -10,6 +10,7 @@
 #include <c10/util/hash.h>
 
 #include "instep/base/file_descriptor.h"
+#include "instep/base/folder.h"
 
 namespace instep::graph {
 namespace {
@@ -44,9 +45,9 @@ DiskCache::DiskCache(const fs::path& folder, uintmax_t capacity) : capacity_(cap
 }
 
 fs::path DiskCache::default_folder() {
-  if (const char* chosen = std::getenv("INSTEP_CACHE")) return chosen;
+  if (const char* chosen = std::getenv("INSTEP_CACHE")) return folder_named(chosen);
   if (const char* cache = std::getenv("XDG_CACHE_HOME"); cache && *cache) {
-    return fs::path(cache) / "instep";
+    return folder_named(cache) / "instep";
   }
   const char* home = std::getenv("HOME");
   return home && *home ? fs::path(home) / ".cache" / "instep" : fs::path();

@@ -9,12 +9,14 @@
 
 #include <c10/util/Exception.h>
 
+#include "instep/base/folder.h"
+
 namespace instep::graph {
 namespace {
 
 const std::filesystem::path& folder() {
   static const char* const chosen = std::getenv("INSTEP_DUMP");
-  static const std::filesystem::path path = chosen ? chosen : "";
+  static const std::filesystem::path path = folder_named(chosen ? chosen : "");
   return path;
 }
 

@@ -21,6 +21,7 @@ class Compiled {
 
   // Whether its latest run was short enough for Pacer to make bursts of such steps.
   std::atomic<bool> is_brief = false;
+  std::atomic<bool> has_run = false;
 
  private:
   friend class Engine;
@@ -40,6 +41,15 @@ class Engine {
     bool is_new;
   };
 
+  // In bytes, beside what is on the device already.
+  struct Shortage {
+    int64_t needed;
+    int64_t available;
+  };
+
+  // A step that needs less is not worth asking about.
+  static constexpr int64_t kLargeStepBytes = int64_t{256} << 20U;
+
   virtual ~Engine() = default;
 
   // Quick: it makes no text and compiles nothing.
@@ -57,6 +67,10 @@ class Engine {
   // Copies bytes [offset, offset + size) of a value that has been computed.
   virtual void read(const Value& value, size_t offset, std::span<std::byte> destination) = 0;
   virtual void copy(int place, const hlo::Type& type, const Outcome& from, Outcome& to) = 0;
+  // For a step that has been built. Nothing unless it is known not to fit.
+  virtual std::optional<Shortage> shortage_for(int /*place*/, const Step& /*step*/) const {
+    return {};
+  }
   // Runs a step that has been built, and fills in those of its outputs that something else still
   // holds. Returns its checks' verdicts.
   virtual std::vector<int64_t> run(int place, const Step& step) = 0;

@@ -8,6 +8,7 @@
 
 #include "instep/base/cores.h"
 #include "instep/graph/advisor.h"
+#include "instep/graph/checks.h"
 #include "instep/graph/dump.h"
 #include "instep/graph/split.h"
 
@@ -20,28 +21,26 @@ void refuse_after_fork() {
               "Keep a DataLoader's dataset on the CPU, and start replicas with instep.launch.");
 }
 
-void verify_checks(const Program& program, const std::vector<int64_t>& verdicts) {
-  auto verdict = verdicts.begin();
-  for (size_t i = 0; i < program.calls.size(); ++i) {
-    const Fragment& call = *program.calls[i];
-    for (const Check& check : call.checks) {
-      const int64_t index = *verdict++;
-      TORCH_CHECK(index == Check::kPassed || check.is_about_index, call.op, " at ",
-                  *program.lines[i], ": ", check.complaint);
-      TORCH_CHECK_INDEX(
-          index == Check::kPassed, call.op, " at ", *program.lines[i], ": index ", index, " ",
-          check.complaint,
-          " That step, which may be an earlier one than this, has run with a clamped index.");
-    }
-  }
-}
-
-std::exception_ptr explain(const pjrt::Error& error) {
+std::exception_ptr explain(const pjrt::Error& error, const Program& program) {
+  if (const auto failed = FailedCheck::named_in(error.what())) return failed->error_in(program);
   try {
     TORCH_CHECK_WITH(OutOfMemoryError, error.code() != PJRT_Error_Code_RESOURCE_EXHAUSTED,
                      "A step ran out of memory on the xla device: ", error.what(),
                      " Use a smaller batch or activation checkpointing.");
     TORCH_CHECK(false, "A step failed on the xla device: ", error.what());
+  } catch (const c10::Error&) {
+    return std::current_exception();
+  }
+}
+
+std::exception_ptr explain(Engine::Shortage shortage) {
+  try {
+    TORCH_CHECK_WITH(OutOfMemoryError, false, "A step would have run out of memory on the xla ",
+                     "device: it needs ", shortage.needed >> 20U, " MiB more, and ",
+                     shortage.available >> 20U,
+                     " MiB are free. None of it has run, so the weights "
+                     "are as they were. Drop its gradients, and use a smaller batch or activation "
+                     "checkpointing.");
   } catch (const c10::Error&) {
     return std::current_exception();
   }
@@ -116,7 +115,7 @@ void Executor::discard_effects() {
 }
 
 void Executor::pace() {
-  wait_for(pacer_.ticket_to_await(stream_.last_ticket()));
+  wait_for(std::max(pacer_.ticket_to_await(stream_.last_ticket()), doubtful_ticket_.load()));
   report_failure();
 }
 
@@ -131,7 +130,6 @@ void Executor::run_in_order(std::function<void()> task) {
   {
     Recording recording = record();
     if (trace_.has_effects()) recording.launch();
-    if (observer_) observer_->note_host_task();
     timeline_.hand_over();
     ticket = stream_.submit([this, task = std::move(task)] {
       try {
@@ -185,6 +183,7 @@ void Executor::note_failure(std::exception_ptr failure) {
 void Executor::launch(Ending ending) {
   if (trace_.empty()) return;
   const auto start = trace_.start();
+  const bool is_large = trace_.result_bytes() >= Engine::kLargeStepBytes;
   Step step = trace_.cut();
   if (step.program->calls.empty()) {
     ++step_count_;
@@ -193,7 +192,8 @@ void Executor::launch(Ending ending) {
   const bool is_new = look_up(step);
   metrics_.trace_nanoseconds +=
       std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
-  if (observer_) observer_->note_launch(step);
+  // So that a refusal comes at the line that ends the step, before any later one is recorded.
+  if (is_large && !step.compiled->has_run) doubtful_ticket_ = next_ticket();
   advisor_->note_step(step, next_ticket(), ending, is_new);
   submit(std::move(step));
 }
@@ -226,26 +226,12 @@ void Executor::submit(Step step) {
   stream_.submit([this, step = std::move(step)] { run(step); }, pacer_.defers());
 }
 
-ValuePtr Executor::duplicate(const Value& value) {
-  const auto copy = std::make_shared<Outcome>();
-  copy->ticket = stream_.submit([this, copy, original = value.outcome, type = value.type] {
-    try {
-      if (original->failed) std::rethrow_exception(original->failure);
-      engine_->copy(place_, type, *original, *copy);
-    } catch (const std::exception&) {
-      copy->failure = std::current_exception();
-      copy->failed = true;
-    }
-  });
-  return std::make_shared<Value>(Value{.type = value.type, .outcome = copy});
-}
-
 void Executor::run(const Step& step) {
   std::exception_ptr failure;
   try {
     return execute(step);
   } catch (const pjrt::Error& error) {
-    failure = explain(error);
+    failure = explain(error, *step.program);
   } catch (const std::exception&) {
     failure = std::current_exception();
   }
@@ -254,10 +240,7 @@ void Executor::run(const Step& step) {
     if (on_effect_failure_) failure = on_effect_failure_(failure);
   }
   note_failure(failure);
-  for (const auto& output : step.outputs) {
-    output->failure = failure;
-    output->failed = true;
-  }
+  fail_outputs(step, 0, failure);
 }
 
 void Executor::build(const Step& step) {
@@ -271,6 +254,7 @@ void Executor::execute_in_pieces(const Step& step) {
   metrics_.executions += std::ssize(pieces) - 1;
   for (Step& piece : pieces) {
     look_up(piece);
+    piece.ancestors.clear();            // The pieces before it cannot be undone.
     execute(std::exchange(piece, {}));  // Frees what no later piece needs.
   }
 }
@@ -283,6 +267,10 @@ void Executor::execute(const Step& step) {
     return execute_in_pieces(step);
   }
   build(step);
+  if (const auto shortage = engine_->shortage_for(place_, step)) {
+    if (step.ancestors.empty()) std::rethrow_exception(explain(*shortage));
+    return refuse(step, *shortage);
+  }
   // On the CPU, a program's own collectives notice a peer's failure.
   std::shared_ptr<const JointRun> joint_run;
   if (step.program->is_joint && !engine_->is_cpu()) {
@@ -295,11 +283,43 @@ void Executor::execute(const Step& step) {
   const std::vector<int64_t> verdicts = engine_->run(place_, step);
   step.compiled->is_brief =
       engine_->is_cpu() && Pacer::is_brief(*step.program, std::chrono::steady_clock::now() - start);
-  if (verdicts.empty()) return;
+  step.compiled->has_run = true;
+  judge(step, verdicts);
+}
+
+void Executor::judge(const Step& step, const std::vector<int64_t>& verdicts) {
+  const Program& program = *step.program;
+  const auto failed = FailedCheck::first_among(verdicts);
+  if (failed && std::cmp_less(failed->number, program.shared_check_count)) {
+    std::rethrow_exception(failed->error_in(program));
+  }
+  if (program.is_joint && program.shared_check_count > 0) gate()->confirm(step);
+  if (!failed) return;
+  const std::exception_ptr failure = failed->error_in(program);
+  note_failure(failure);
+  fail_outputs(step, failed->call_in(program), failure);
+}
+
+// What the step would have overwritten keeps its content. Its other results are lost.
+void Executor::refuse(const Step& step, Engine::Shortage shortage) {
+  const Program& program = *step.program;
+  const std::exception_ptr failure = explain(shortage);
+  note_failure(failure);
+  for (size_t i = 0; i < step.outputs.size(); ++i) {
+    const int input = step.ancestors[i];
+    if (input < 0) step.outputs[i]->fail(failure);
+    if (input < 0 || program.outputs[i].donor >= 0) continue;
+    engine_->copy(place_, program.inputs[input], *step.inputs[input], *step.outputs[i]);
+  }
+  for (size_t i = 0; i < step.outputs.size(); ++i) {
+    const int donor = program.outputs[i].donor;
+    if (donor >= 0) step.outputs[i]->buffer = std::move(step.inputs[donor]->buffer);
+  }
+  if (!program.has_effects) return;
   try {
-    verify_checks(*step.program, verdicts);
-  } catch (const c10::Error&) {
-    note_failure(std::current_exception());  // The outputs stay, so that the weights survive.
+    gate()->refuse(step);
+  } catch (const c10::DistBackendError&) {
+    return;  // The job is over, and its next collective will say so. These weights are still good.
   }
 }
 

@@ -17,21 +17,17 @@ namespace instep::graph {
 
 class Advisor;
 
-// Hears of what an executor does, under its recording lock.
-class Observer {
- public:
-  virtual ~Observer() = default;
-  virtual void note_launch(const Step& step) = 0;
-  virtual void note_host_task() = 0;
-};
-
-// Stands before each joint step, on the stream.
+// Speaks with the other replicas about a step that has effects, on the stream.
 class Gate {
  public:
   virtual ~Gate() = default;
   // Whether all replicas are about to run this same step, which `build` has then been called for.
   // If not, it must run in pieces. A lone collective is admitted in the end, or this throws.
   virtual bool admit(const Step& step, const std::function<void()>& build) = 0;
+  // After an admitted step whose checks have passed here. Throws unless they have on all replicas.
+  virtual void confirm(const Step& step) = 0;
+  // In place of a step that does not fit. Throws unless all replicas refuse theirs too.
+  virtual void refuse(const Step& step) = 0;
   // Throws if an admitted program, which has been in an accelerator for that long, may never end.
   virtual void watch(const Program& program, std::chrono::duration<double> running) const = 0;
 };
@@ -48,14 +44,8 @@ class Executor {
     Trace& trace() { return executor_.trace_; }
     // Ends the step and launches it. Call `Executor::pace` once this is released.
     void launch() { executor_.launch(Ending::kOwnAccord); }
-    // Launches a program that has run before, on other data. The trace must be empty.
-    void launch(Step step) { executor_.submit(std::move(step)); }
-    // A copy of a launched value, in a buffer of its own.
-    ValuePtr duplicate(const Value& value) { return executor_.duplicate(value); }
     // How many steps have ended.
     int64_t step_count() const { return executor_.step_count_; }
-    // Null for none.
-    void set_observer(Observer* observer) { executor_.observer_ = observer; }
 
    private:
     friend class Executor;
@@ -108,7 +98,6 @@ class Executor {
  private:
   void launch(Ending ending);
   void submit(Step step);
-  ValuePtr duplicate(const Value& value);
   // Every task is submitted under the recording lock.
   uint64_t next_ticket() const { return stream_.last_ticket() + 1; }
   void wait_for(uint64_t ticket);
@@ -117,6 +106,8 @@ class Executor {
   bool look_up(Step& step);
   void build(const Step& step);
   void execute(const Step& step);
+  void refuse(const Step& step, Engine::Shortage shortage);
+  void judge(const Step& step, const std::vector<int64_t>& verdicts);
   void execute_in_pieces(const Step& step);
   std::shared_ptr<Gate> gate();
   void note_failure(std::exception_ptr failure);
@@ -131,7 +122,8 @@ class Executor {
   std::mutex mutex_;
   Trace trace_;
   int64_t step_count_ = 0;
-  Observer* observer_ = nullptr;
+  // That of the latest step which may not fit.
+  std::atomic<uint64_t> doubtful_ticket_ = 0;
 
   std::mutex failure_mutex_;
   std::exception_ptr unreported_;

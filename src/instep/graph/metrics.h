@@ -15,7 +15,7 @@ struct Metrics {
   Counter recorded_ops;
   // Ops seen with a new signature, for each of which text was made.
   Counter lowerings;
-  // Calls of a step function that ran no Python.
+  // Graphs of torch.compile that joined a step as one block.
   Counter replays;
   Counter collectives;
   Counter donated_bytes;

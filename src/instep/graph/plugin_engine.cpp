@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "instep/base/cores.h"
+#include "instep/base/memory.h"
 #include "instep/graph/emitters.h"
 #include "instep/pjrt/plugin_heap.h"
 
@@ -114,6 +115,20 @@ void PluginEngine::copy(int place, const hlo::Type& type, const Outcome& from, O
   std::vector<std::byte> bytes(type.bytes());
   from.buffer.read(bytes);
   to.buffer = buffer_of(place, type, bytes.data());
+}
+
+std::optional<Engine::Shortage> PluginEngine::shortage_for(int place, const Step& step) const {
+  const int64_t needed = step.program->new_output_bytes +
+                         static_cast<int64_t>(step.compiled->executable().temporary_bytes());
+  if (needed < kLargeStepBytes) return std::nullopt;
+  int64_t available = needed;
+  if (is_cpu_) {
+    available = available_memory() + static_cast<int64_t>(pjrt::plugin_heap().usage().spare);
+  } else if (const pjrt::MemoryUsage memory = client().memory(device(place)); memory.limit > 0) {
+    available = memory.limit - memory.in_use;
+  }
+  if (needed <= available) return std::nullopt;
+  return Shortage{.needed = needed, .available = available};
 }
 
 std::vector<int64_t> PluginEngine::run(int place, const Step& step) {

@@ -16,6 +16,7 @@ class PluginEngine final : public Engine {
   std::shared_ptr<Outcome> upload(int place, const hlo::Type& type, const void* data) override;
   void read(const Value& value, size_t offset, std::span<std::byte> destination) override;
   void copy(int place, const hlo::Type& type, const Outcome& from, Outcome& to) override;
+  std::optional<Shortage> shortage_for(int place, const Step& step) const override;
   std::vector<int64_t> run(int place, const Step& step) override;
 
   const pjrt::Client& client() const { return *devices_.client; }

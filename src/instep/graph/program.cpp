@@ -138,7 +138,22 @@ class Printer {
     return token_;
   }
 
+  // Stops the program if a check has failed, before a peer gets anything that came of it.
+  void guard() {
+    const std::vector fresh(verdicts_.begin() + guarded_, verdicts_.end());
+    const Type all{DType::kI64, {std::ssize(fresh)}};
+    const std::string joined = emit("stablehlo.concatenate", fresh, "{dimension = 0 : i64}",
+                                    std::vector(fresh.size(), Type{DType::kI64, {1}}), all);
+    token_ = emit("stablehlo.custom_call", {token_, joined},
+                  text("{call_target_name = \"instep.guard\", api_version = 4 : i32, ",
+                       "has_side_effect = true, backend_config = {first = ", guarded_, " : i64}}"),
+                  {hlo::kTokenType, all}, hlo::kTokenType);
+    guarded_ = std::ssize(verdicts_);
+  }
+
   void call(const Fragment& fragment) {
+    // An accelerator's program cannot stop, so after meetings the hosts compare their verdicts.
+    if (fragment.has_effect && !fragment.meeting && guarded_ < std::ssize(verdicts_)) guard();
     std::vector<std::string> arguments;
     std::vector<Type> argument_types;
     for (const Parameter& parameter : fragment.parameters) {
@@ -175,6 +190,7 @@ class Printer {
   std::vector<std::string> verdicts_;
   std::array<std::string, kNumberDTypes.size()> zeros_;
   std::array<int64_t, kNumberDTypes.size()> numbers_taken_{};
+  int64_t guarded_ = 0;
   size_t wires_taken_ = 0;
   int temporaries_ = 0;
 };
@@ -186,6 +202,7 @@ size_t number_buffer_of(DType dtype) {
 }
 
 void Program::add(FragmentPtr call, Line line) {
+  if (call->has_effect) shared_check_count = check_count;
   check_count += call->checks.size();
   has_effects |= call->has_effect;
   is_joint |= call->meeting.has_value();

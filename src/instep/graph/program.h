@@ -34,6 +34,10 @@ struct Program {
   std::vector<Output> outputs;
   std::array<int64_t, kNumberDTypes.size()> number_counts{};
   size_t check_count = 0;
+  // How many of those come before its last effect, so that peers may get what they refuse.
+  size_t shared_check_count = 0;
+  // The size of the outputs that take over no input.
+  int64_t new_output_bytes = 0;
   bool has_effects = false;
   // Whether it holds collectives that all replicas must launch together, in this same program.
   bool is_joint = false;

@@ -19,6 +19,8 @@ struct Step {
   std::vector<std::shared_ptr<Outcome>> inputs;
   std::array<std::vector<std::byte>, kNumberDTypes.size()> numbers;
   std::vector<std::shared_ptr<Outcome>> outputs;
+  // For each output, the input that it descends from by writes in place, or -1.
+  std::vector<int> ancestors;
 };
 
 // Why a step ended.

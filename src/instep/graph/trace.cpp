@@ -29,7 +29,8 @@ void push(Step& step, hlo::DType dtype, const Number& number) {
 
 std::span<const ValuePtr> Trace::append(const FragmentPtr& fragment,
                                         std::span<const ValuePtr> arrays,
-                                        std::span<const Number> numbers, Line line) {
+                                        std::span<const Number> numbers, Line line,
+                                        Lineage lineage) {
   if (nodes_.empty()) start_ = std::chrono::steady_clock::now();
   const size_t first_operand = operands_.size();
   int depth = 1;
@@ -44,8 +45,8 @@ std::span<const ValuePtr> Trace::append(const FragmentPtr& fragment,
                     .line = line});
   numbers_.insert(numbers_.end(), numbers.begin(), numbers.end());
   for (const hlo::Type& type : fragment->results) {
-    values_.push_back(
-        std::make_shared<Value>(Value{.type = type, .slot = static_cast<int>(values_.size())}));
+    values_.push_back(std::make_shared<Value>(
+        Value{.type = type, .slot = static_cast<int>(values_.size()), .lineage = lineage}));
     slots_.push_back({.is_input = false, .depth = depth});
     result_bytes_ += type.bytes();
   }
@@ -93,7 +94,8 @@ std::vector<size_t> Trace::needed_nodes(std::vector<bool>& needed_slots) const {
   std::vector<size_t> needed;
   for (size_t index = nodes_.size(); index-- > 0;) {
     const Node& node = nodes_[index];
-    bool is_needed = node.fragment->has_effect;
+    // Eager PyTorch would raise even if the result is dropped, and its gradients may be wanted.
+    bool is_needed = node.fragment->has_effect || !node.fragment->checks.empty();
     for (size_t i = 0; i < node.fragment->results.size(); ++i) {
       is_needed = is_needed || needed_slots[node.first_result + i];
     }
@@ -140,12 +142,16 @@ Step Trace::cut() {
   }
 
   std::vector<bool> donated(values_.size());
-  const auto donor_of = [&](size_t slot) {
+  const auto add_output = [&](size_t slot) {
     const int ancestor = slots_[slot].ancestor;
-    if (ancestor < 0 || held[ancestor] || donated[ancestor]) return -1;
-    if (values_[ancestor]->type != values_[slot]->type) return -1;
-    donated[ancestor] = true;
-    return array_of[ancestor];
+    const bool is_alike = ancestor >= 0 && values_[ancestor]->type == values_[slot]->type;
+    const int input = is_alike ? array_of[ancestor] : -1;
+    const bool takes_over = input >= 0 && !held[ancestor] && !donated[ancestor];
+    if (takes_over) donated[ancestor] = true;
+    if (!takes_over) program.new_output_bytes += values_[slot]->type.bytes();
+    program.outputs.push_back({.array = array_of[slot], .donor = takes_over ? input : -1});
+    step.ancestors.push_back(input);
+    values_[slot]->outcome = step.outputs.emplace_back(std::make_shared<Outcome>());
   };
   for (const size_t index : needed) {
     const Node& node = nodes_[index];
@@ -155,9 +161,7 @@ Step Trace::cut() {
     for (size_t i = 0; i < node.fragment->results.size(); ++i) {
       const size_t slot = node.first_result + i;
       array_of[slot] = arrays++;
-      if (!held[slot]) continue;
-      program.outputs.push_back({.array = array_of[slot], .donor = donor_of(slot)});
-      values_[slot]->outcome = step.outputs.emplace_back(std::make_shared<Outcome>());
+      if (held[slot]) add_output(slot);
     }
   }
 

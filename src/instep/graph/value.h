@@ -4,6 +4,7 @@
 #include <exception>
 #include <memory>
 
+#include "instep/graph/lineage.h"
 #include "instep/hlo/type.h"
 #include "instep/pjrt/client.h"
 
@@ -11,6 +12,12 @@ namespace instep::graph {
 
 // Where the stream leaves an array, or the reason why it could not.
 struct Outcome : std::enable_shared_from_this<Outcome> {
+  void fail(std::exception_ptr reason) {
+    if (failed) return;
+    failure = std::move(reason);
+    failed = true;
+  }
+
   pjrt::Buffer buffer;
   std::exception_ptr failure;
   std::atomic<bool> failed = false;
@@ -27,6 +34,7 @@ struct Value {
   std::shared_ptr<Outcome> outcome;
   // Its place in the current trace, if it has one.
   int slot = -1;
+  Lineage lineage;
 };
 
 using ValuePtr = std::shared_ptr<Value>;

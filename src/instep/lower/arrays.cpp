@@ -43,9 +43,11 @@ Value as_indices(Value index) {
 }
 
 Value checked(Value index, int64_t size, bool from_end) {
-  index = as_indices(index);
-  context().check_indices(index, (index >= (from_end ? -size : 0)) & (index < size),
-                          text("is out of range for a dimension of size ", size, "."));
+  const Value given = std::exchange(index, as_indices(index));
+  context().check_indices(
+      given, {.low = from_end ? -size : 0,
+              .end = size,
+              .complaint = text("is out of range for a dimension of size ", size, ".")});
   return from_end ? select(index < 0, index + size, index) : index;
 }
 

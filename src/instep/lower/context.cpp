@@ -180,18 +180,28 @@ Value Context::stored_in_order(Value output, Dims order) {
   return output;
 }
 
-void Context::check_indices(Value indices, Value valid, std::string complaint) {
-  if (indices.count() == 0) return;
+void Context::add_check(Value culprits, Value valid, graph::Check check) {
+  if (culprits.count() == 0) return;
   const Value passed = lowest(*this, DType::kI64);
-  const Value culprits = select(valid, passed, maximum(convert(indices, DType::kI64), passed + 1));
+  culprits = select(valid, passed, maximum(convert(culprits, DType::kI64), passed + 1));
   verdicts_.push_back(reshape(reduce_max(culprits, dim_range(0, culprits.rank())), {1}));
-  checks_.push_back({std::move(complaint)});
+  checks_.push_back(std::move(check));
+}
+
+void Context::check_indices(Value indices, Bounds bounds) {
+  const Value wide = convert(indices, DType::kI64);
+  Value valid = (wide >= bounds.low) & (wide < bounds.end);
+  if (bounds.ignored) {
+    valid = valid | equal(wide, integer_constant(*this, DType::kI64, *bounds.ignored));
+  }
+  add_check(wide, valid, {bounds.complaint});
+  if (const auto tensor = tensor_of_.find(indices.id()); tensor != tensor_of_.end()) {
+    bounds_.emplace_back(tensor->second, std::move(bounds));
+  }
 }
 
 void Context::check_values(Value valid, std::string complaint) {
-  if (valid.count() == 0) return;
-  check_indices(valid, valid, std::move(complaint));
-  checks_.back().is_about_index = false;
+  add_check(valid, valid, {.complaint = std::move(complaint), .is_about_index = false});
 }
 
 Value Context::random_state() {
@@ -231,7 +241,7 @@ Plan::Output Context::new_output(Value value, Values& results) const {
 }
 
 Plan Context::finish(const Values& outputs) {
-  Plan plan{.is_random = is_random_};
+  Plan plan{.bounds = bounds_, .is_random = is_random_};
   Values results;
   const auto& returns = arguments_.schema.returns();
   if (!returns.empty() && is_written(returns[0])) {

@@ -62,9 +62,10 @@ class Context : public hlo::Builder {
   // Writes to a tensor argument.
   void update(hlo::Value argument, hlo::Value value);
 
-  // Makes the step raise IndexError, at the user's line, for an index that is not `valid`.
-  void check_indices(hlo::Value indices, hlo::Value valid, std::string complaint);
-  // Likewise RuntimeError, for values that eager PyTorch would refuse.
+  // Raises IndexError, at the user's line, for an index out of bounds. Pass the argument as it
+  // came, so that the host can check indices that it has.
+  void check_indices(hlo::Value indices, Bounds bounds);
+  // Makes the step raise RuntimeError, for values that eager PyTorch would refuse.
   void check_values(hlo::Value valid, std::string complaint);
   // A fresh state for hlo::random_bits, from the call's generator.
   hlo::Value random_state();
@@ -94,6 +95,7 @@ class Context : public hlo::Builder {
   hlo::Value input(const Input& input);
   hlo::Value number_input(hlo::DType dtype, Plan::NumberSource source);
   hlo::Value read(int tensor);
+  void add_check(hlo::Value culprits, hlo::Value valid, graph::Check check);
   hlo::Value storage_as(int tensor, hlo::DType dtype);
   hlo::Value offset_of(int tensor);
   void write(int tensor, hlo::Value value);
@@ -115,6 +117,7 @@ class Context : public hlo::Builder {
   std::map<int, hlo::Dims> orders_;
   hlo::Values verdicts_;
   std::vector<graph::Check> checks_;
+  std::vector<std::pair<int, Bounds>> bounds_;
   hlo::Value token_;
   std::optional<graph::Meeting> meeting_;
   bool is_random_ = false;

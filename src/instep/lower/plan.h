@@ -8,6 +8,7 @@
 #include <c10/core/ScalarType.h>
 
 #include "instep/graph/fragment.h"
+#include "instep/graph/lineage.h"
 
 namespace instep::lower {
 
@@ -37,6 +38,18 @@ struct Range {
   bool admits(double x) const {
     return (low <= x && x <= high) || (has_non_finite && !std::isfinite(x));
   }
+};
+
+// Where indices must lie.
+struct Bounds {
+  int64_t low;
+  int64_t end;
+  // One more that may stand among them.
+  std::optional<int64_t> ignored;
+  // Follows "<op>: index 12 " in the error.
+  std::string complaint;
+
+  bool admits(int64_t index) const { return (low <= index && index < end) || index == ignored; }
 };
 
 // How to record an op with one signature.
@@ -76,7 +89,10 @@ struct Plan {
   std::vector<Write> writes;
   // The tensors that the op writes to.
   std::vector<int> written;
+  // The tensors that hold indices.
+  std::vector<std::pair<int, Bounds>> bounds;
   bool is_random = false;
+  graph::Descent descent;
   // The size of its largest output, if all are integers that any processor computes alike.
   std::optional<int64_t> exact_bytes;
 };

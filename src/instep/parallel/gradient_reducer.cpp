@@ -6,7 +6,9 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
+#include "instep/collective/ops.h"
 #include "instep/collective/run.h"
+#include "instep/device/descent.h"
 #include "instep/parallel/usage.h"
 
 namespace instep::parallel {
@@ -28,13 +30,29 @@ Waiting& waiting() {
 
 }  // namespace
 
-GradientReducer::GradientReducer(const Tensors& parameters, collective::Group group)
-    : group_(std::move(group)), serial_(collective::Replica::current().next_serial()) {
-  for (const at::Tensor& parameter : parameters)
+GradientReducer::GradientReducer(collective::Group group, bool is_on_all)
+    : group_(std::move(group)) {
+  if (is_on_all) take_serial();
+}
+
+void GradientReducer::take_serial() {
+  if (serial_ < 0) serial_ = collective::Replica::current().next_serial();
+}
+
+void GradientReducer::add(const Tensors& parameters) {
+  for (const at::Tensor& parameter : parameters) {
     parameters_.emplace_back(parameter.getIntrusivePtr());
+    if (parameter.is_xla()) device::storage_of(parameter).is_replicated = true;
+  }
+}
+
+void GradientReducer::clear() {
+  parameters_.clear();
+  has_local_gradients_ = false;
 }
 
 void GradientReducer::note_gradient() {
+  take_serial();
   has_local_gradients_ = true;
   reduce_when_backward_ends();
 }
@@ -90,14 +108,44 @@ int64_t GradientReducer::gradient_versions() const {
 }
 
 void GradientReducer::reduce() {
-  if (!has_local_gradients_) return;
-  TORCH_CHECK(gradient_versions() == paused_versions_,
-              "The gradients were changed, perhaps clipped, before they had been averaged over the "
-              "replicas. Run the last backward pass outside no_sync.");
-  average();
+  if (has_local_gradients_) {
+    TORCH_CHECK(
+        gradient_versions() == paused_versions_,
+        "The gradients were changed, perhaps clipped, before they had been averaged over the "
+        "replicas. Run the last backward pass outside no_sync.");
+    return average();
+  }
+  // Clipping and the like keep the averages equal. Noise that is added to them must be drawn once.
+  bool has_noise = false;
+  for (const at::Tensor& parameter : trained_parameters()) {
+    if (!parameter.grad().defined() || !parameter.is_xla() || parameter.numel() == 0) continue;
+    const graph::Lineage lineage = device::lineage_of(parameter.grad());
+    if (lineage.has_local_data || !lineage.has_averaged_gradient) return average();
+    has_noise |= lineage.has_random_numbers;
+  }
+  if (has_noise) take_first_replicas();
+}
+
+void GradientReducer::note_changed_alike() const {
+  for (const at::Tensor& parameter : trained_parameters()) {
+    if (!parameter.grad().defined() || !parameter.is_xla()) continue;
+    device::set_lineage(parameter.grad(), {.has_local_data = false, .has_averaged_gradient = true});
+  }
+}
+
+void GradientReducer::take_first_replicas() const {
+  const c10::NoGradGuard no_grad;
+  Tensors grads;
+  for (const at::Tensor& parameter : trained_parameters()) {
+    if (parameter.grad().defined()) grads.push_back(parameter.grad());
+  }
+  const Tensors firsts = collective::broadcast(grads, 0, group_);
+  for (size_t i = 0; i < grads.size(); ++i) grads[i].copy_(firsts[i]);
+  note_changed_alike();
 }
 
 void GradientReducer::average() {
+  take_serial();
   has_local_gradients_ = false;
   const c10::NoGradGuard no_grad;
   const Tensors trained = trained_parameters();
@@ -122,6 +170,7 @@ void GradientReducer::average() {
   for (size_t i = 0; i < trained.size(); ++i) {
     if (usage.is_used(i)) trained[i].mutable_grad() = sent[i];
   }
+  note_changed_alike();
 }
 
 }  // namespace instep::parallel

@@ -42,19 +42,6 @@ uint64_t last_write(const at::Tensor& tensor) {
   return storage.written();
 }
 
-// The device knows a new micro-batch by an op on a leaf parameter, and gathered ones are not
-// leaves.
-void end_previous_micro_batch(const at::Tensor& shard) {
-  if (!c10::GradMode::is_enabled() || is_in_backward()) return;
-  device::Device& device = device::storage_of(shard).device();
-  {
-    auto recording = device.executor().record();
-    if (device.backward_step != recording.step_count()) return;
-    recording.launch();
-  }
-  device.executor().pace();
-}
-
 void check_unchanged(const at::Tensor& tensor, int64_t version) {
   TORCH_CHECK(tensor._version() == version,
               "one of the variables needed for gradient computation has been modified by an "
@@ -149,7 +136,9 @@ Tensors ShardedState::enter(const std::string& name, const Places& places, const
                 ", and can be gathered only on instep.device(). For a plain model, load "
                 "instep.full_state_dict(model) into one.");
   }
-  end_previous_micro_batch(shards.at(0));
+  // Gathered parameters are not leaves.
+  if (c10::GradMode::is_enabled())
+    device::end_previous_micro_batch(device::storage_of(shards.at(0)).device());
   const auto visit = std::make_shared<Visit>(
       Visit{.state = shared_from_this(), .name = name, .places = places, .shards = shards});
   for (const at::Tensor& shard : shards) visit->versions.push_back(shard._version());

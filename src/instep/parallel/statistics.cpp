@@ -5,6 +5,8 @@
 #include <c10/core/GradMode.h>
 
 #include "instep/collective/ops.h"
+#include "instep/collective/run.h"
+#include "instep/device/descent.h"
 
 namespace instep::parallel {
 
@@ -46,6 +48,27 @@ at::Tensor batch_norm(const at::Tensor& x, const BatchNormState& state, double m
   at::Tensor y = centered * scale.view(per_channel);
   if (state.bias.defined()) y = y + state.bias.view(per_channel);
   return y.to(x.scalar_type());
+}
+
+void average_statistics(const collective::Tensors& buffers, const collective::Group& group) {
+  const c10::NoGradGuard no_grad;
+  collective::Tensors statistics;
+  for (const at::Tensor& buffer : buffers) {
+    if (!buffer.is_xla() || !buffer.is_floating_point()) continue;
+    if (device::lineage_of(buffer).statistic == graph::Lineage::Statistic::kMean)
+      statistics.push_back(buffer);
+  }
+  if (statistics.empty()) return;
+  const collective::Tensors means = collective::run({.name = "the averaging of buffers",
+                                                     .kind = collective::Kind::kAllReduce,
+                                                     .op = collective::Reduce::kMean,
+                                                     .group = group},
+                                                    statistics);
+  for (size_t i = 0; i < statistics.size(); ++i) {
+    // Autograd may still need the old values, and these stand for them.
+    statistics[i].variable_data().copy_(means[i]);
+    device::set_lineage(statistics[i], graph::kCommonLineage);
+  }
 }
 
 }  // namespace instep::parallel

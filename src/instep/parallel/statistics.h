@@ -24,4 +24,8 @@ struct BatchNormState {
 at::Tensor batch_norm(const at::Tensor& x, const BatchNormState& state, double momentum,
                       double epsilon, const collective::Group& group);
 
+// Averages those buffers that a forward pass has updated with means over its batch, as a moving
+// average is. That gives them one device's values.
+void average_statistics(const collective::Tensors& buffers, const collective::Group& group);
+
 }  // namespace instep::parallel

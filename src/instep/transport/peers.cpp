@@ -46,7 +46,9 @@ Seconds timeout_from_environment() {
   const double seconds = std::strtod(given, &end);
   TORCH_CHECK_VALUE(*end == '\0' && seconds > 0, "INSTEP_TIMEOUT is \"", given,
                     "\". Set it to a positive number of seconds, such as 1800.");
-  return Seconds(seconds);
+  // Longer ones, such as inf, would overflow the clocks that they are added to.
+  constexpr double kTenYears = 10 * 365 * 24 * 3600;
+  return Seconds(std::min(seconds, kTenYears));
 }
 
 std::string describe(const Call& call) {

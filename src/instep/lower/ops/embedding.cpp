@@ -45,7 +45,7 @@ Value embedding_backward(Value grad, Value index, int64_t rows, int64_t padding,
 Value renormalize(Value weight, Value index, const Number& most, double order) {
   require(weight.rank() == 2 && std::isfinite(order) && order > 0, "an unusual norm");
   require_float(weight);
-  index = checked(flatten(index), weight.size(0), /*from_end=*/true);
+  index = flatten(checked(index, weight.size(0), /*from_end=*/true));
   const Value rows = widened(take(weight, 0, index));
   const Value norm = unsqueeze(power(reduce_sum(power(abs(rows), order), {1}), 1 / order), 1);
   const Value limit = most.to(rows.dtype());

@@ -8,7 +8,7 @@ namespace {
 Value index_select(Value x, int64_t dim, Value index) {
   require(index.rank() <= 1 && (x.rank() > 0 || index.count() == 1), "expected a vector");
   dim = wrap_dim(dim, x.rank());
-  const Value picked = take(at_least_1d(x), dim, checked(flatten(index), at_least_1d(x).size(dim)));
+  const Value picked = take(at_least_1d(x), dim, flatten(checked(index, at_least_1d(x).size(dim))));
   return x.rank() == 0 ? reshape(picked, {}) : picked;
 }
 
@@ -16,12 +16,12 @@ Value gather_along(Value x, int64_t dim, Value index) {
   dim = wrap_dim(dim, x.rank());
   if (index.count() == 0) return zeros(x.dtype(), index.shape());
   x = at_least_1d(x);
-  const Value where = at_least_1d(index);
+  const Value where = at_least_1d(checked(index, x.size(dim)));
   require(where.rank() == x.rank(), "the ranks differ");
   for (const int64_t other : other_dims(x.rank(), {dim})) {
     require(where.size(other) <= x.size(other), "the index is too large");
   }
-  return reshape(take_along(x, dim, checked(where, x.size(dim))), index.shape());
+  return reshape(take_along(x, dim, where), index.shape());
 }
 
 Value take_flat(Value x, Value index) {

@@ -30,12 +30,17 @@ struct Labels {
   Value weight;
 };
 
-Values nll_loss(Value scores, Value target, Value class_weights, int64_t reduction,
-                int64_t ignored) {
+void check_labels(Value target, int64_t classes, int64_t ignored) {
+  context().check_indices(target,
+                          {.low = 0,
+                           .end = classes,
+                           .ignored = ignored,
+                           .complaint = text("is not a label among ", classes, " classes.")});
+}
+
+Values nll_of_rows(Value scores, Value target, Value class_weights, int64_t reduction,
+                   int64_t ignored) {
   const Labels labels(scores, target, class_weights, ignored);
-  context().check_indices(labels.label,
-                          ~labels.counts | ((labels.label >= 0) & (labels.label < labels.classes)),
-                          text("is not a label among ", labels.classes, " classes."));
   const Value rows = reshape(scores, {labels.label.count(), labels.classes});
   const Value picked = flatten(take_along(rows, 1, unsqueeze(labels.label, 1)));
   Value loss = select(labels.counts, -widened(picked) * labels.weight, 0);
@@ -47,6 +52,12 @@ Values nll_loss(Value scores, Value target, Value class_weights, int64_t reducti
     if (reduction == at::Reduction::Mean) loss = loss / total;
   }
   return {convert(context().seal(loss), scores.dtype()), convert(total, scores.dtype())};
+}
+
+Values nll_loss(Value scores, Value target, Value class_weights, int64_t reduction,
+                int64_t ignored) {
+  check_labels(target, scores.size(-1), ignored);
+  return nll_of_rows(scores, target, class_weights, reduction, ignored);
 }
 
 Value nll_loss_backward(Value grad, Value scores, Value target, Value class_weights,
@@ -70,8 +81,9 @@ Value pixels_as_rows(Value scores, Value target) {
 
 Values nll_loss_2d(Value scores, Value target, Value class_weights, int64_t reduction,
                    int64_t ignored) {
-  Values loss =
-      nll_loss(pixels_as_rows(scores, target), flatten(target), class_weights, reduction, ignored);
+  check_labels(target, scores.size(1), ignored);
+  Values loss = nll_of_rows(pixels_as_rows(scores, target), flatten(target), class_weights,
+                            reduction, ignored);
   if (reduction == at::Reduction::None) loss[0] = reshape(loss[0], target.shape());
   return loss;
 }
@@ -156,7 +168,7 @@ struct Margins {
     const int64_t classes = at_least_1d(scores).size(-1);
     require(!weights || weights.type() == Type{scores.dtype(), {classes}}, "wrong weights");
     const Value x = widened(reshape(scores, {target.count(), classes}));
-    const Value label = unsqueeze(checked(flatten(target), classes), 1);
+    const Value label = unsqueeze(flatten(checked(target, classes)), 1);
     is_right = equal(places(x.shape(), 1), label);
     depth = select(is_right, 0, maximum(margin.to(x.dtype()) - take_along(x, 1, label) + x, 0));
     weight = (weights ? widened(take(weights, 0, label)) : scalar_like(x, 1)) / classes;

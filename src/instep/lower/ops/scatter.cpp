@@ -40,13 +40,13 @@ Value scatter_along(Value self, int64_t dim, Value index, Value source, const st
   dim = wrap_dim(dim, self.rank());
   if (index.count() == 0) return self;
   const Value x = at_least_1d(self);
-  index = at_least_1d(index);
+  index = at_least_1d(checked(index, x.size(dim)));
   require(index.rank() == x.rank(), "the ranks differ");
   for (const int64_t other : other_dims(x.rank(), {dim})) {
     require(index.size(other) <= x.size(other), "the index is too large");
   }
   source = slice(at_least_1d(source), Shape(x.rank(), 0), index.shape());
-  const Value where = coordinates_along(checked(index, x.size(dim)), dim);
+  const Value where = coordinates_along(index, dim);
   const Writer write = [&](Value array, Value updates, const Combine& combine) {
     return scatter(array, where, updates, combine);
   };
@@ -68,7 +68,7 @@ Value write_slices(Value self, int64_t dim, Value index, Value source, const std
   require(index.rank() <= 1 && source.rank() == self.rank(), "expected a vector of indices");
   dim = wrap_dim(dim, self.rank());
   const Value x = at_least_1d(self);
-  index = checked(flatten(index), x.size(dim));
+  index = flatten(checked(index, x.size(dim)));
   const Writer write = [&](Value array, Value updates, const Combine& combine) {
     return put(array, dim, index, updates, combine);
   };
@@ -97,7 +97,7 @@ Value index_fill(Value x, int64_t dim, Value index, Value value) {
   require(index.dtype() == DType::kI64 && index.rank() <= 1 && value.rank() == 0, "wrong ranks");
   dim = wrap_dim(dim, x.rank());
   const int64_t size = at_least_1d(x).size(dim);
-  index = checked(flatten(index), size, /*from_end=*/true);
+  index = flatten(checked(index, size, /*from_end=*/true));
   const Value is_named =
       put(zeros(DType::kBool, {size}), 0, index, ~zeros(DType::kBool, index.shape()), replace);
   return select(x.rank() == 0 ? reshape(is_named, {}) : along_dim(is_named, dim, x.rank()),
@@ -106,7 +106,7 @@ Value index_fill(Value x, int64_t dim, Value index, Value value) {
 
 Value put_flat(Value x, Value index, Value source, bool accumulate) {
   require(index.dtype() == DType::kI64, "expected int64");
-  index = checked(flatten(index), x.count(), /*from_end=*/true);
+  index = flatten(checked(index, x.count(), /*from_end=*/true));
   return reshape(put(flatten(x), 0, index, flatten(source), accumulate ? add : replace), x.shape());
 }
 

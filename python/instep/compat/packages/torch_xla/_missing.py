@@ -1,8 +1,10 @@
 """What Instep lacks. It can be imported, and raises when it is used."""
 
+import functools
 import importlib.abc
 import importlib.machinery
 import sys
+import warnings
 from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any, NoReturn
@@ -32,13 +34,19 @@ _ADVICE = {
     "experimental.custom_kernel": _NO_KERNELS,
     "experimental.pallas_kernels": _NO_KERNELS,
     "experimental.splash_attention": _NO_KERNELS,
-    "experimental.assume_pure": "Use @instep.step, which records a step once.",
+    "experimental.assume_pure": "Use torch.compile(backend='instep'), which records a graph once.",
     "experimental.scan": _USE_PYTORCH,
     "experimental.scan_layers": _USE_PYTORCH,
     "experimental.fori_loop": _USE_PYTORCH,
     "experimental.gradient_accumulation": "Loop over the micro-batches, under instep.no_sync.",
     "experimental.pjrt": "Use torch_xla.runtime and torch_xla.core.xla_model.",
 }
+
+
+@functools.cache
+def say_once(words: str) -> None:
+    """For a result that stays as wrong as torch_xla's, because programs make up for it."""
+    warnings.warn(words, stacklevel=4)
 
 
 def refusal(what: str, advice: str) -> NotImplementedError:

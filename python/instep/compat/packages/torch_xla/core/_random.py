@@ -20,7 +20,10 @@ _WIDE = 2**128
 def set_rng_state(seed: int, device: Any = None) -> None:
     seed = int(seed)
     draws, low = divmod(seed % _WIDE, 2**64) if seed >= _WIDE else divmod(seed % 2**64, 2**32)
-    _device_module.set_rng_state(_host_random.from_bytes(_STATE.pack(low, draws)))
+    if draws:
+        _device_module.set_rng_state(_host_random.from_bytes(_STATE.pack(low, draws)))
+    else:
+        _device_module.manual_seed(low)
 
 
 def get_rng_state(device: Any = None) -> int:

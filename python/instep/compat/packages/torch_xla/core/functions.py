@@ -16,6 +16,7 @@ from instep._collectives import ordinals_of
 from instep._mesh import everyone
 from instep._native import core
 
+from .. import _missing
 from . import _collectives
 from ._collectives import Groups
 
@@ -42,12 +43,25 @@ class AllReduce(torch.autograd.Function):
         return grad * ctx.scale, None, None, None
 
 
+_all_reduce: Any = AllReduce.apply
+
+
+def _say_derivative_is_partial(name: str, value: Tensor) -> None:
+    if value.requires_grad and torch.is_grad_enabled() and instep.world_size() > 1:
+        _missing.say_once(
+            f"As in torch_xla, the derivative of {name} leaves out the other replicas' gradients, "
+            f"so training with it does not give one device's. instep.{name} does."
+        )
+
+
 def all_reduce(reduce_type: str, value: Tensor, scale: float = 1.0, groups: Groups = None) -> Any:
-    return AllReduce.apply(value, reduce_type, scale, groups)  # type: ignore[no-untyped-call]
+    _say_derivative_is_partial("all_reduce", value)
+    return _all_reduce(value, reduce_type, scale, groups)
 
 
 def all_gather(value: Tensor, dim: int = 0) -> Tensor:
     """The gradient is this replica's slice of its own, with nothing from the others' losses."""
+    _say_derivative_is_partial("all_gather", value)
     return core.gather_from_region(value, dim, ordinals_of(None))
 
 
@@ -60,9 +74,12 @@ def distributed_mm(w: Tensor, x: Tensor, split: int = 1) -> Tensor:
             f"and columns that divide into {split} parts."
         )
 
+    _say_derivative_is_partial("all_gather", x)
+    _say_derivative_is_partial("all_reduce", w)
+
     def product(part: Tensor) -> Any:
-        rows = all_gather(part, dim=1).narrow(0, rank * depth, depth)
-        return all_reduce("sum", w @ rows).narrow(1, rank * part.size(1), part.size(1))
+        rows = core.gather_from_region(part, 1, ordinals_of(None)).narrow(0, rank * depth, depth)
+        return _all_reduce(w @ rows, "sum", 1.0, None).narrow(1, rank * part.size(1), part.size(1))
 
     return torch.cat([product(part) for part in x.chunk(split, dim=1)], dim=1)
 

@@ -15,7 +15,8 @@ from instep import _job, _platform
 from instep._layout import layout_of
 from instep._native import core
 from instep._optimizers import parameters_of
-from instep._parallel import reductions_of
+from instep._reducer import reductions_of
+from instep._training import training_of
 
 from .. import _missing, _narrowing, _steps, runtime
 from ._collectives import (
@@ -200,9 +201,13 @@ def get_memory_info(device: Any = None) -> dict[str, int]:
 
 def _fetch_gradients(optimizer: Optimizer, groups: Groups = None) -> list[Tensor]:
     """Those that are yet to be reduced over `groups`."""
-    peers = set(own_group(groups))
-    parameters = parameters_of(optimizer)
-    return [x.grad.data for x in parameters if x.grad is not None and _needs_sum(x, peers)]
+    group = own_group(groups)
+    peers = set(group)
+    summed = [x for x in parameters_of(optimizer) if x.grad is not None and _needs_sum(x, peers)]
+    if summed and len(group) > 1:
+        # A wrapper, such as Accelerate's, leaves the step to the optimizer inside it.
+        training_of(getattr(optimizer, "optimizer", optimizer)).summed = group, summed
+    return [x.grad.data for x in summed if x.grad is not None]
 
 
 def _needs_sum(parameter: Tensor, peers: set[int]) -> bool:
@@ -225,8 +230,14 @@ def _needs_sum(parameter: Tensor, peers: set[int]) -> bool:
 def reduce_gradients(optimizer: Optimizer, groups: Groups = None, pin_layout: bool = True) -> None:
     _narrowing.follow_environment()
     if _job.world_size() > 1 and not _is_for_one_lightning_device():
-        # As in torch_xla, the divisor is the job's size whatever the groups are.
-        all_reduce(REDUCE_SUM, _fetch_gradients(optimizer, groups), 1 / _job.world_size(), groups)
+        gradients, size = _fetch_gradients(optimizer, groups), len(own_group(groups))
+        if gradients and size < _job.world_size():
+            _missing.say_once(
+                f"As in torch_xla, gradients are summed over a group of {size} and divided by the "
+                f"job's {_job.world_size()} replicas, so they are not the group's mean. For that, "
+                'call instep.all_reduce(gradients, "mean", group), or use instep.parallelize.'
+            )
+        all_reduce(REDUCE_SUM, gradients, 1 / _job.world_size(), groups)
 
 
 def _is_for_one_lightning_device() -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import instep
 from instep._layout import layout_of
 from instep._mesh import Group
-from instep._parallel import Reducer, reducers_of
+from instep._reducer import Reducer, reducers_of
 from instep._shard_gradients import watch_shards
 from instep._sharded_state import shard_state
 from instep._structure import map_leaves

@@ -1,0 +1,170 @@
+"""Tells whether a DataLoader's sampler or dataset is already split among the replicas."""
+
+import copy
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Sized
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+)
+
+from instep._collectives import broadcast_object, gather_objects
+from instep._data.digests import digest_of, digests_of_leaves
+from instep._data.draws import Draws, seed_host, seeded
+from instep._data.replicas import Audience, Division, undecidable
+from instep._structure import leaves_of
+
+_INDICES_COMPARED = 16384
+_SAMPLES_COMPARED = 6
+
+
+def goes_by_indices(source: Iterable[Any]) -> bool:
+    """Whether it is a DataLoader that yields a batch for each that its sampler gives."""
+    if not isinstance(source, DataLoader) or isinstance(source.dataset, IterableDataset):
+        return False
+    methods = "__iter__", "__len__", "_get_iterator"
+    is_plain = all(getattr(type(source), name) is getattr(DataLoader, name) for name in methods)
+    return is_plain and not isinstance(sampler_of(source), Iterator)
+
+
+def batches_of(source: DataLoader[Any]) -> Any:
+    """What gives the keys of each batch, or else each key that is loaded alone."""
+    return source.sampler if source.batch_sampler is None else source.batch_sampler
+
+
+def sampler_of(source: DataLoader[Any]) -> Any:
+    batches = batches_of(source)
+    return batches.sampler if type(batches) is BatchSampler else batches
+
+
+def with_keys(source: DataLoader[Any], keys: Iterable[Any], **changes: Any) -> DataLoader[Any]:
+    """A copy that loads those in place of its sampler's, in their order."""
+    twin = copy.copy(source)
+    name = "sampler" if source.batch_sampler is None else "batch_sampler"
+    vars(twin).update({name: keys, "_iterator": None, "in_order": True}, **changes)
+    return twin
+
+
+def length_of(source: Any) -> int | None:
+    try:
+        return len(source)
+    except TypeError:
+        return None
+
+
+def find_division(
+    source: DataLoader[Any], draws: Draws, audience: Audience
+) -> tuple[Division, bool]:
+    """Also says whether the samplers prove it, which a few samples cannot."""
+    with draws.lent(broadcast_object(draws.states())):
+        batches, indices = _first_keys(source)
+    sampler = getattr(batches_of(source), "sampler", batches_of(source))
+    rank = sampler.rank if isinstance(sampler, DistributedSampler) else None
+    size = length_of(source.dataset)
+    expected = (length_of(batches_of(source)) or 0) * len(indices) / max(len(batches), 1)
+    is_over_all = size is not None and expected > 0.9 * size and len(set(indices)) == len(indices)
+    sizes, ranks, orders, are_over_all = zip(
+        *gather_objects((size, rank, indices, is_over_all)), strict=True
+    )
+    if len(set(ranks)) > 1:
+        return _known(audience.division_of(ranks)), True
+    if len(set(sizes)) == 1:
+        if len(set(map(frozenset, orders))) > 1 and not all(are_over_all):
+            return _division_by_sampler(orders, audience), True
+        batches = broadcast_object(batches[:: max(1, len(batches) // _SAMPLES_COMPARED)])
+    return _division_by_dataset(source, batches[:_SAMPLES_COMPARED], audience), False
+
+
+def _first_keys(source: DataLoader[Any]) -> tuple[list[Any], tuple[Hashable, ...]]:
+    """The keys of an epoch's first batches, and the indices in them. The sampler stays put."""
+    sampler, is_batched = sampler_of(source), source.batch_sampler is not None
+    if type(sampler) in (SequentialSampler, RandomSampler) and isinstance(
+        sampler.data_source, Sized
+    ):
+        # Any order of these has all the indices, and a shuffle of a billion takes long.
+        size = len(sampler.data_source)
+        spread = range(0, size, max(1, size // _SAMPLES_COMPARED))
+        is_listed = type(batches_of(source)) is BatchSampler
+        return [[index] if is_listed else index for index in spread], tuple(spread)
+    try:
+        twin = copy.deepcopy(batches_of(source), {id(source.dataset): source.dataset})
+    except (TypeError, RuntimeError):  # It holds a lock or a file, say.
+        twin = batches_of(source)
+    batches, indices = [], []
+    for keys in twin:
+        batches.append(list(keys) if is_batched else keys)
+        indices += _indices_in(batches[-1])
+        if len(indices) >= _INDICES_COMPARED:
+            break
+    return batches, tuple(indices)
+
+
+def _indices_in(keys: Any) -> list[Hashable]:
+    keys = keys.tolist() if hasattr(keys, "tolist") else keys
+    listed = keys if isinstance(keys, list) else [keys]
+    plain = (key.tolist() if hasattr(key, "tolist") else key for key in listed)
+    return [key if isinstance(key, int | str) else digest_of(leaves_of(key)) for key in plain]
+
+
+def _division_by_sampler(orders: tuple[tuple[Hashable, ...], ...], audience: Audience) -> Division:
+    labels = list(map(frozenset, orders))
+    parts = set(labels)
+    repeats = sum(map(len, parts)) - len(frozenset().union(*parts))
+    if repeats >= len(parts):  # Fewer may only fill the parts evenly.
+        raise undecidable("its samplers give the replicas other indices, with some in common")
+    return _known(audience.division_of(labels))
+
+
+def _division_by_dataset(source: DataLoader[Any], keys: list[Any], audience: Audience) -> Division:
+    """Loads some samples twice, and compares what comes out the same both times."""
+    if source.batch_sampler is not None:
+        keys = [batch[:1] for batch in keys]
+    # As it would be loaded: a dataset may need a worker, or not survive a fork once it is used.
+    probe = with_keys(
+        source,
+        [*keys[:1], *keys, *keys],
+        collate_fn=_describe_and_reseed,
+        num_workers=min(source.num_workers, 1),
+        persistent_workers=False,
+        pin_memory=False,
+        generator=None,
+    )
+    with seeded(0):
+        samples = list(probe)[1:]
+    steady = [
+        [x if x == y else None for x, y in itertools.zip_longest(*pair)]
+        for pair in zip(samples[: len(keys)], samples[len(keys) :], strict=True)
+    ]
+    dataset = source.dataset
+    subset = digest_of(dataset.indices) if isinstance(dataset, Subset) else None
+    facts = gather_objects((length_of(dataset), subset, steady))
+    # What is noise on one replica may come out the same on another by chance.
+    leaves = [list(itertools.chain(*each[2])) for each in facts]
+    noisy = {place for each in leaves for place, leaf in enumerate(each) if leaf is None}
+    labels = [
+        (*each[:2], *(leaf for place, leaf in enumerate(own) if place not in noisy))
+        for each, own in zip(facts, leaves, strict=True)
+    ]
+    division = _known(audience.division_of(labels))
+    tells_samples_apart = len({frozenset(each) - {None} for each in facts[0][2]}) > 1
+    if noisy and division == Division.WHOLE and audience.data.size > 1 and not tells_samples_apart:
+        raise undecidable("its dataset gives other values each time that it is asked for a sample")
+    return division
+
+
+def _describe_and_reseed(sample: Any) -> tuple[bytes, ...]:
+    seed_host(0)  # For the next sample, whatever a worker was seeded with.
+    return digests_of_leaves(sample)
+
+
+def _known(division: Division | None) -> Division:
+    if division is None:
+        raise undecidable("some replicas have the same data, and they are not the tensor peers")
+    return division
