@@ -5,7 +5,7 @@ from html import escape
 
 COLORS = {
     "Instep": "#1f6feb",
-    "Instep, @instep.step": "#0a3069",
+    "Instep, torch.compile": "#0a3069",
     "eager": "#6e7781",
     "torch.compile": "#afb8c1",
     "JAX": "#d4a72c",

@@ -19,10 +19,10 @@ from contenders import HERE, INSTALLATION, Contender, Setup
 from settings import GPTS, MODELS, STEPS_IN_A_ROUND, STEPS_IN_A_ROUND_ON_A_GPU
 from timing import Times, favour_peers, interleave, print_table, ratios, speedup
 
-OURS, PLAIN, REPLAYED = "Instep", "Instep, plain AdamW", "Instep, @instep.step"
+OURS, PLAIN, BLOCKS = "Instep", "Instep, plain AdamW", "Instep, torch.compile"
 PEERS = ("eager", "torch.compile", "JAX", "torch_xla")
 LIMIT = "products alone"
-ONLY_FOR = {PLAIN: GPTS, REPLAYED: ("tiny",), "torch_xla": GPTS}
+ONLY_FOR = {PLAIN: GPTS, BLOCKS: ("tiny",), "torch_xla": GPTS}
 CACHING = (OURS, "torch.compile")
 
 Reply = dict[str, float]
@@ -133,7 +133,7 @@ def print_speeds(races: list[Race]) -> None:
         return {
             "plain AdamW, against eager": race.speed("eager", PLAIN),
             "plain AdamW, against torch_xla": race.speed("torch_xla", PLAIN),
-            "`@instep.step`, against eager": race.speed("eager", REPLAYED),
+            "`torch.compile`, against eager": race.speed("eager", BLOCKS),
         }
 
     for title, cells, shown in (
@@ -179,7 +179,7 @@ def print_starts(races: list[Race]) -> None:
 
 def draw(races: list[Race], path: Path) -> None:
     speeds = {
-        race.model: {n: race.ratio(n, "eager") for n in (OURS, REPLAYED, *PEERS) if n in race.times}
+        race.model: {n: race.ratio(n, "eager") for n in (OURS, BLOCKS, *PEERS) if n in race.times}
         for race in races
     }
     cores = "1 core" if races[0].cores == 1 else f"{races[0].cores} cores"
@@ -219,7 +219,7 @@ def main() -> None:
         if not peers.is_installed(name):
             command = INSTALLATION[name].format(peers.environment_of(name))
             print(f"{name} is left out. To install it: {command}", file=sys.stderr)
-    names = [OURS, PLAIN, REPLAYED, "eager", *filter(peers.is_installed, options.peers)]
+    names = [OURS, PLAIN, BLOCKS, "eager", *filter(peers.is_installed, options.peers)]
     names += [LIMIT] * (options.platform == "cpu")
 
     races = []

@@ -27,12 +27,13 @@ def compiled(model: nn.Module, batch: Batch) -> None:
     eager(torch.compile(model, dynamic=False), batch)
 
 
-def with_instep(model: nn.Module, batch: Batch, fused: bool = True, replay: bool = False) -> None:
+def with_instep(model: nn.Module, batch: Batch, fused: bool = True, blocks: bool = False) -> None:
     import instep
 
-    step = training_step(model.to(instep.device()), fused=fused)
+    model.to(instep.device())
+    called: Any = torch.compile(model, backend="instep", dynamic=False) if blocks else model
     serve(
-        partial(instep.step(step) if replay else step, *batch),
+        partial(training_step(called, fused=fused), *batch),
         partial(instep.sync, wait=True),
         lambda: instep.metrics()["compile_seconds"],
     )
@@ -83,7 +84,7 @@ def products_alone(model: nn.Module, batch: Batch) -> None:
 CONTENDERS = {
     "Instep": with_instep,
     "Instep, plain AdamW": partial(with_instep, fused=False),
-    "Instep, @instep.step": partial(with_instep, replay=True),
+    "Instep, torch.compile": partial(with_instep, blocks=True),
     "eager": eager,
     "torch.compile": compiled,
     "torch_xla": with_torch_xla,

@@ -62,9 +62,13 @@ def test_the_caller_names_the_folder_that_the_replicas_logged_to(launched, resul
     assert launched["log_dirs"] == [str(written.parent)] * 2
 
 
-def test_the_caller_warns_that_its_checkpoint_has_no_optimizer(launched):
-    (warning,) = (each for each in launched["warnings"] if "no optimizer or scheduler" in each)
-    assert "only-False.ckpt" in warning
+def test_the_callers_checkpoint_has_the_optimizers_state(launched, results):
+    own, replicas = map(torch.load, (results.folder / "by-the-caller.ckpt", launched["best"]))
+    assert_close(*(each["optimizer_states"][0]["state"] for each in (own, replicas)), tolerance=0)
+
+
+def test_layers_that_the_replicas_made_reach_the_caller(results):
+    assert_close(results["made_in_setup"][0], eager(batches()))
 
 
 def test_it_resumes_in_another_layout(launched):

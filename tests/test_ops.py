@@ -284,6 +284,14 @@ def test_mistakes_raise_eagers_error_at_once(mistake):
     assert str(actual.value) == str(expected.value)
 
 
+def test_a_spread_does_not_overflow_before_its_result_does():
+    x = torch.randn(4, 64) * torch.tensor([[1.0], [1e15], [1e19], [5e37]])
+    for spread in torch.std_mean, torch.var_mean:
+        torch.testing.assert_close(
+            spread(x.to("xla"), 1), spread(x, 1), check_device=False, rtol=1e-5, atol=0
+        )
+
+
 def test_tensors_on_two_devices_are_refused():
     with pytest.raises(RuntimeError, match=r"same device.*xla:0 and cpu"):
         torch.ones(3, device="xla") + torch.ones(3)

@@ -76,7 +76,8 @@ def _with_real_checkpoints(graph: fx.GraphModule) -> fx.GraphModule:
 def _checkpoint(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     if "_checkpoint_context_fn" in part.meta:
         kwargs["context_fn"] = part.meta["_checkpoint_context_fn"]
-    return checkpoint(part, *args, **kwargs | {"use_reentrant": False})
+    kwargs["use_reentrant"] = False
+    return checkpoint(part, *args, **kwargs)
 
 
 def _share_memory(inputs: Sequence[Any]) -> bool:

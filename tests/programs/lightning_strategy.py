@@ -1,7 +1,6 @@
 """InstepStrategy, started with plain python. It launches its own replicas, and is run in some."""
 
 import pickle
-import warnings
 
 import lightning
 import torch
@@ -60,10 +59,7 @@ def launched():
         logger=CSVLogger(folder() / "launched"),
     )
     fitter.fit(model)
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        for weights_only in True, False:
-            fitter.save_checkpoint(folder() / f"only-{weights_only}.ckpt", weights_only)
+    fitter.save_checkpoint(folder() / "by-the-caller.ckpt")
     resumed = Classifier(adam)
     options = {"devices": 2, "max_epochs": 2, "gradient_clip_val": 0.2}
     resumer = trainer("resumed", strategy=InstepStrategy(shard="optimizer"), **options)
@@ -71,7 +67,6 @@ def launched():
     return {
         "weights": weights_of(model.net),
         "log_dirs": [fitter.log_dir, fitter.logger.log_dir],
-        "warnings": [str(each.message) for each in warned],
         "best": keep.best_model_path,
         "metrics": {name: float(value) for name, value in fitter.callback_metrics.items()},
         "resumed": weights_of(resumed.net),
@@ -79,6 +74,18 @@ def launched():
         "again": error_of(lambda: resumer.fit(resumed)),
         "predictions": torch.cat(resumer.predict(resumed)),
     }
+
+
+def made_in_setup():
+    class Late(Classifier):
+        def __init__(self):
+            super().__init__()
+            del self.net
+
+        def setup(self, stage):
+            self.net = Net()
+
+    return fitted(Late(), devices=2)
 
 
 def launched_fabric():
@@ -395,5 +402,5 @@ def in_replica():
 
 
 if __name__ == "__main__":
-    record([launched, launched_fabric, refusals, failure], "parent")
+    record([launched, made_in_setup, launched_fabric, refusals, failure], "parent")
     _spawn.spawn(in_replica, 2, "fork")  # As instep.launch, without importing Lightning twice more.

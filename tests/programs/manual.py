@@ -188,7 +188,7 @@ def accumulation():
     assert_close(model[0].weight.cpu(), plain[0].weight - 0.1 * plain[0].weight.grad)
 
 
-@scene("parallelism.md", "test_set")
+@scene("data.md", "test_set")
 def evaluation():
     x, labels, mesh = randn(10, 4), torch.arange(10) % 3, everyone()
     model = instep.parallelize(linear(), mesh)
@@ -271,14 +271,20 @@ def from_plain_pytorch():
 
 
 @scene("step-functions.md", 'backend="instep"', ALONE)
-def step_functions():
+def blocks_of_ops():
     model = linear().to(instep.device())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     batches = [(randn(3, 4), torch.arange(3))] * 8
     before = instep.metrics()["replays"]
-    yield {"model": model, "optimizer": optimizer, "scheduler": scheduler, "batches": batches}
-    assert instep.metrics()["replays"] - before >= 4
+    yield {"model": model, "optimizer": optimizer, "batches": batches}
+    assert instep.metrics()["replays"] - before >= 12
+
+
+@scene("data.md", "batch_size=4")
+def loaders():
+    names = yield {"dataset": torch.arange(32), "mesh": everyone()}
+    seen = instep.all_gather(torch.cat(list(names["batches"])))
+    assert sorted(seen.tolist()) == [*range(32)]
 
 
 @scene("slow-steps.md", "torch.profiler", ALONE)

@@ -1,7 +1,6 @@
 """Starts the replicas for `devices=N`, and brings back what the first one ends with."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.trainer.call import _interrupt
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch import nn
 
 from instep import _job, _spawn
 
@@ -22,6 +22,8 @@ class Launcher(_MultiProcessingLauncher):
     def __init__(self, count: int) -> None:
         self._count = count
         self._trainer: Any = None
+        # For a checkpoint: the states of the latest fit's optimizers and schedulers.
+        self.training_state: dict[str, Any] = {}
 
     @property
     def has_been_interrupted(self) -> bool:
@@ -42,6 +44,7 @@ class Launcher(_MultiProcessingLauncher):
         self._trainer = trainer
         outcomes = _spawn.spawn(functools.partial(_run_trainer, call, trainer), self._count, "fork")
         _adopt(trainer, outcomes[0])
+        self.training_state |= outcomes[0]["training_state"]
         if outcomes[0]["was_preempted"]:
             raise SIGTERMException
         results = outcomes[0]["results"]
@@ -62,6 +65,7 @@ def _first_result(call: Callable[[], Any]) -> Any:
 
 
 def _run_trainer(call: Callable[[], Any], trainer: Trainer) -> dict[str, Any]:
+    known = _parts_of(trainer.lightning_module)
     try:
         outcome = {"results": call(), "was_preempted": False}
     except SIGTERMException as exception:
@@ -73,6 +77,13 @@ def _run_trainer(call: Callable[[], Any], trainer: Trainer) -> dict[str, Any]:
         return outcome
     return outcome | {
         "weights": trainer.lightning_module.state_dict(),
+        "made": {
+            name: part
+            for name, part in _parts_of(trainer.lightning_module).items()
+            if name not in known and name.rpartition(".")[0] in known
+        },
+        "training_state": _training_state(trainer) if trainer.state.fn == TrainerFn.FITTING else {},
+        "precision": trainer.precision_plugin.state_dict(),
         "state": trainer.state,
         "progress": trainer.fit_loop.state_dict()
         if trainer.state.fn == TrainerFn.FITTING
@@ -87,13 +98,26 @@ def _run_trainer(call: Callable[[], Any], trainer: Trainer) -> dict[str, Any]:
     }
 
 
+def _parts_of(module: Any) -> dict[str, Any]:
+    return dict([*module.named_modules(), *module.named_parameters(), *module.named_buffers()])
+
+
+def _training_state(trainer: Trainer) -> dict[str, Any]:
+    return {
+        "optimizer_states": [each.state_dict() for each in trainer.optimizers],
+        "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+    }
+
+
 def _numbered_loggers(trainer: Trainer) -> list[Any]:
     """Left alone, these would name the next free folder, not the one that the replicas wrote."""
     return [each for each in trainer.loggers if isinstance(each, CSVLogger | TensorBoardLogger)]
 
 
 def _adopt(trainer: Any, outcome: dict[str, Any]) -> None:
-    _load_weights(trainer.lightning_module, outcome["weights"])
+    _add_parts(trainer.lightning_module, outcome["made"])
+    trainer.lightning_module.load_state_dict(outcome["weights"], strict=False)
+    trainer.precision_plugin.load_state_dict(outcome["precision"])
     trainer.state = outcome["state"]
     trainer.callback_metrics.update(outcome["metrics"][0])
     trainer.logged_metrics.update(outcome["metrics"][1])
@@ -109,15 +133,15 @@ def _adopt(trainer: Any, outcome: dict[str, Any]) -> None:
             callback.load_state_dict(state)
 
 
-def _load_weights(module: Any, weights: dict[str, Any]) -> None:
-    if not weights.keys() <= module.state_dict().keys():
-        module.configure_model()
-    if homeless := module.load_state_dict(weights, strict=False).unexpected_keys:
-        warnings.warn(
-            f"{homeless[0]} was made inside the replicas, so this process's model has no place for "
-            "its trained values. Make layers in __init__ or configure_model, or load a checkpoint.",
-            stacklevel=6,
-        )
+def _add_parts(module: Any, made: dict[str, Any]) -> None:
+    """Those that the replicas made, as in `setup` or `configure_model`."""
+    for path, part in made.items():
+        parent, _, name = path.rpartition(".")
+        owner = module.get_submodule(parent)
+        if isinstance(part, nn.Module | nn.Parameter):
+            setattr(owner, name, part)
+        else:
+            owner.register_buffer(name, part)
 
 
 def _join_predictions(shares: list[list[Any]], loaders: int) -> list[Any]:

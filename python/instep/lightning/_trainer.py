@@ -1,7 +1,6 @@
 """The strategy, as the Trainer calls it."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -210,11 +209,6 @@ class ForTrainer(Replicas, ParallelStrategy):
     ) -> None:
         if self._is_launcher and self._launcher.has_been_interrupted:
             return  # A callback would put this process's state in place of what the replicas saved.
-        if self._is_launcher and checkpoint.get("optimizer_states") == []:
-            warnings.warn(
-                f"{filepath} will hold no optimizer or scheduler state, which ended with the "
-                "replicas. To resume, save from a ModelCheckpoint. For the weights alone, pass "
-                "weights_only=True.",
-                stacklevel=4,
-            )
+        if self._is_launcher and "optimizer_states" in checkpoint:
+            checkpoint |= self._launcher.training_state
         self._write(checkpoint, filepath, storage_options)

@@ -42,18 +42,27 @@ Value sum(Value x, const OptionalDims& dims, bool keep, OptionalDType dtype) {
   return total<sum_over>(x, dims, keep, dtype);
 }
 
+// Eager PyTorch squares float32 in float64. A power of two gives that range, and rounds nothing.
+Value scale_against_overflow(Value x, const OptionalDims& dims) {
+  const Value largest = Reduction(x, dims, true)(reduce_max, abs(x));
+  return select(largest > 0x1p50, full_like(largest, 0x1p-80), 1);
+}
+
 // The variance or its root, and the mean.
 template <bool kRoot>
 Values moments(Value x, const OptionalDims& dims, const std::optional<c10::Scalar>& correction,
                bool keep) {
   require_float(x);
   const Reduction over(x, dims, keep);
-  const Value wide = widened(x);
+  const Value scale = scale_against_overflow(widened(x), dims);
+  const Value wide = widened(x) * scale;
   const Value centered = wide - Reduction(x, dims, true)(reduce_sum, wide) / over.count();
   const double freedom = static_cast<double>(over.count()) - correction.value_or(1).toDouble();
   const Value variance = over(reduce_sum, centered * centered) / std::max(freedom, 0.0);
-  return {convert(context().seal(kRoot ? sqrt(variance) : variance), x.dtype()),
-          convert(context().seal(over(reduce_sum, wide) / over.count()), x.dtype())};
+  const Value inverse = 1 / reshape(scale, variance.shape());
+  const Value root_or_square = kRoot ? sqrt(variance) : context().seal(variance * inverse);
+  return {convert(context().seal(root_or_square * inverse), x.dtype()),
+          convert(context().seal(over(reduce_sum, wide) / over.count() * inverse), x.dtype())};
 }
 
 template <bool kRoot>
