@@ -75,7 +75,7 @@ tools: build/tests-configured .venv/test .venv/lint  ## Install all that the tes
 
 lint: tools  ## Run the formatters' checks, the linters and the check of the layers
 	clang-format --dry-run --Werror $(CXX_FILES)
-	tools/check-includes
+	tools/check-layers
 	ruff format --check
 	ruff check
 	mypy

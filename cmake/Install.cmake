@@ -15,7 +15,7 @@ endif()
 
 install(TARGETS instep LIBRARY DESTINATION ${library_folder})
 install(DIRECTORY src/instep DESTINATION ${include_folder}
-        FILES_MATCHING PATTERN *.h PATTERN bindings EXCLUDE PATTERN cpu EXCLUDE)
+        FILES_MATCHING PATTERN *.h PATTERN bindings EXCLUDE REGEX "/instep/cpu$" EXCLUDE)
 
 include(CMakePackageConfigHelpers)
 configure_package_config_file(cmake/instep-config.cmake.in package/instep-config.cmake

@@ -1,45 +1,18 @@
 import os
-import re
 import shutil
 import tempfile
 
 import pytest
 import torch
 
-from instep import _platform
-from instep._native import core
+from instep._base.native import core
+from instep._runtime import platforms
 from support import IS_CPU, skip_if_short_of_devices
-
-# Patterns for the ids of the tests that other platforms skip.
-CPU_ONLY = (
-    # They choose their own platform or devices.
-    "test_check.py",
-    "test_hosts.py",
-    "test_package.py",
-    "test_platforms.py",
-    "test_torch_xla.py::test_plain_python_spawns_cpu_num_devices",
-    "test_tpu.py",
-    # They need the CPU's kernels, or its transport.
-    "test_kernels.py",
-    "test_launch.py::test_a_signal_to_the_launcher",
-    "test_opinfo.py",
-    "test_ops.py::.*cannot take these values",
-    # They do what strict mode refuses, or expect the CPU's words. test_strict.py has the others.
-    r"test_collectives.py::.*\[[a-z ]+-4\b",
-    "test_faults.py::test_every_replica_raises_and_says_why",
-    # They count the pages of the CPU's buffers.
-    "test_framework.py::test_checkpoints_under_autocast_save_memory",
-    "test_sharded_state.py::.*(frees_frozen_weights|holds_its_share|keeps_no_autocast_copies)",
-    "test_step.py::test_a_loop_that_never_syncs_has_bounded_memory",
-    "test_step.py::test_dropped_gradients_are_freed",
-    "test_step.py::test_accumulation_keeps_the_memory",
-    "test_tensor_parallel_layers.py::test_memory_falls_with_the_degree",
-)
 
 
 def pytest_configure(config):
     try:
-        _platform.choose()
+        platforms.choose()
     except ValueError as error:
         raise pytest.UsageError(str(error)) from None
     # A replica that waits this long has hung. pytest's timeout is each test's own deadline.
@@ -50,13 +23,15 @@ def pytest_configure(config):
 
 
 def pytest_report_header():
-    return f"instep: on {_platform.choose().plugin}"
+    return f"instep: on {platforms.choose().plugin}"
 
 
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if not IS_CPU and re.match("|".join(CPU_ONLY), f"{item.path.name}::{item.name}"):
-            item.add_marker(pytest.mark.skip(reason="It needs the CPU platform."))
+    for item in items if not IS_CPU else ():
+        if marker := item.get_closest_marker("cpu_only"):
+            item.add_marker(
+                pytest.mark.skip(reason=f"It needs the CPU platform: {marker.args[0]}.")
+            )
 
 
 @pytest.hookimpl(wrapper=True)

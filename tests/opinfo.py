@@ -13,7 +13,7 @@ import re
 import sys
 import warnings
 
-from instep._native import core
+from instep._base.native import core
 from opinfo_checks import CHECKS, ENTRIES, KNOWN_FAILURES, Verdict, check_entry, prepare
 
 KINDS = ("compiled", "falls back", "raises", "wrong", "crashes")

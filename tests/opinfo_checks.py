@@ -10,7 +10,7 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import instep
-from instep._native import core
+from instep._base.native import core
 from support import counting
 
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
@@ -213,11 +213,10 @@ def check_error(entry, call, arguments):
         return None
     actual = attempt(call, entry, *on_device)
     if not isinstance(actual, Exception):
-        # A mistake in the values shows at the read. An index raises IndexError, whatever the op.
-        actual = attempt(read, actual)
-        if isinstance(actual, IndexError):
-            return Verdict("compiled")
-    if isinstance(actual, type(expected)):
+        actual = attempt(read, actual)  # A mistake in the device's own values shows at the read.
+    # A stray index raises IndexError, whatever the op.
+    is_stray_index = isinstance(actual, IndexError) and ": index " in str(actual)
+    if is_stray_index or isinstance(actual, type(expected)):
         return Verdict("compiled")
     return Verdict("wrong", f"{type(actual).__name__} in place of {expected!r}"[:300])
 

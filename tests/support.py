@@ -15,12 +15,13 @@ from unittest import mock
 import pytest
 
 import instep
-from instep import _platform, _processes
+from instep._launch import processes
+from instep._runtime import platforms
 
 ROOT = Path(__file__).parent.parent
 INSTEP = [sys.executable, "-m", "instep"]
 # PJRT_DEVICE chooses the platform of the whole suite.
-IS_CPU = _platform.current_name() == "cpu"
+IS_CPU = platforms.current_name() == "cpu"
 
 
 def skip_if_short_of_devices(error):
@@ -47,13 +48,13 @@ WAYS = ("threads", "shared memory", "gloo")
 
 def launch_by(way, fn, *args, replicas):
     """Launches in one of the ways that collectives travel. For Gloo, each half plays a host."""
-    environment = _processes._environment
+    environment = processes._environment
 
     def on_two_hosts(ordinal, count, *rest):
         return environment(ordinal, count, *rest) | {"GROUP_RANK": str(2 * ordinal // count)}
 
     with mock.patch.object(
-        _processes, "_environment", on_two_hosts if way == "gloo" else environment
+        processes, "_environment", on_two_hosts if way == "gloo" else environment
     ):
         try:
             return instep.launch(fn, args, replicas, threads=way == "threads")

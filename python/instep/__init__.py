@@ -1,22 +1,20 @@
 """Train PyTorch models on many XLA devices. Importing this makes `xla` a PyTorch device."""
 
-from instep import _pytorch  # noqa: F401
-
-# isort: split
-from instep import (
-    _backend,
-    _decompositions,
-    _framework,
-    _fused_optimizers,
-    _parallel_models,
-    _shard_gradients,
-    _step,
-    _training,
-    _worker_signals,
-    nn,
-)
+from instep import nn
+from instep._base.native import VERSION as __version__  # noqa: N811
 from instep._checkpoint import full_state_dict, load, save
-from instep._collectives import (
+from instep._data.loader import epoch_hooks as _epoch_hooks
+from instep._data.loader import loader
+from instep._launch.function import launch
+from instep._launch.outcome import ReplicaError
+from instep._parallel import drift as _drift
+from instep._parallel.parallelize import clip_grad_norm_, no_sync, parallelize
+from instep._parallel.tensor import layers as _layers
+from instep._patches import patch as _patch
+from instep._patches import pickled_names as _pickled_names
+from instep._patches import table as _table
+from instep._runtime import registration as _registration
+from instep._runtime.collectives import (
     all_gather,
     all_reduce,
     all_to_all,
@@ -26,16 +24,12 @@ from instep._collectives import (
     permute,
     reduce_scatter,
 )
-from instep._comparison import assert_replicas_equal
-from instep._job import device, metrics, ordinal, sync, world_size
-from instep._launch import launch
-from instep._loader import loader
-from instep._mesh import Mesh
-from instep._native import VERSION as __version__  # noqa: N811
-from instep._parallel import clip_grad_norm_, no_sync, parallelize
-from instep._preemption import preempted
-from instep._report import ReplicaError
-from instep._step_function import step
+from instep._runtime.job import device, metrics, ordinal, sync, world_size
+from instep._runtime.mesh import Mesh
+from instep._runtime.preemption import preempted
+from instep._sharding.comparison import assert_replicas_equal
+from instep._step import optimizer_hooks as _optimizer_hooks
+from instep._step.function import step
 
 __all__ = [
     "Mesh",
@@ -68,12 +62,9 @@ __all__ = [
     "world_size",
 ]
 
-_framework.install()
-_fused_optimizers.install()
-_decompositions.install()
-_step.install()
-_parallel_models.install()
-_training.install()
-_worker_signals.install()
-_shard_gradients.install()
-_backend.install()
+_registration.install()
+_layers.install()
+_optimizer_hooks.install()
+_epoch_hooks.append(_drift.check_after_epoch)
+_patch.apply(_table.ALWAYS)
+_pickled_names.install()

@@ -1,5 +1,5 @@
 import sys
 
-from instep._cli import main
+from instep._cli.main import main
 
 sys.exit(main())

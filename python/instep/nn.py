@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn._reduction import get_enum
 
-from instep import _job
-from instep._collectives import GroupLike, ordinals_of
-from instep._logits import SplitLogits
-from instep._mesh import Group
-from instep._native import core
-from instep._split_layers import Column, Embedding, Row, check_divides
+from instep._base.native import core
+from instep._parallel.tensor.layers import Column, Embedding, Row, check_divides
+from instep._parallel.tensor.logits import SplitLogits
+from instep._runtime import job
+from instep._runtime.collectives import GroupLike, ordinals_of
+from instep._runtime.mesh import Group
 
 __all__ = [
     "ColumnParallelLinear",
@@ -144,7 +144,7 @@ def _leaving(x: Tensor, group: GroupLike) -> Tensor:
 
 
 def _group(group: GroupLike) -> Group:
-    ordinals = tuple(ordinals_of(group) or range(_job.world_size()))
-    if _job.ordinal() not in ordinals:
-        raise ValueError(f"Replica {_job.ordinal()} is not in the group {list(ordinals)}.")
-    return Group(ordinals, ordinals.index(_job.ordinal()))
+    ordinals = tuple(ordinals_of(group) or range(job.world_size()))
+    if job.ordinal() not in ordinals:
+        raise ValueError(f"Replica {job.ordinal()} is not in the group {list(ordinals)}.")
+    return Group(ordinals, ordinals.index(job.ordinal()))

@@ -1,8 +1,10 @@
-#include "instep/graph/pacer.h"
+#include "instep/runtime/pacer.h"
 
 #include <gtest/gtest.h>
 
-namespace instep::graph {
+#include "instep/target/cpu/bursts.h"
+
+namespace instep::runtime {
 namespace {
 
 // Launches steps in turn, and tells what the host waits for after the last.
@@ -71,10 +73,10 @@ TEST(Pacer, ReplicasEndBurstsTogetherAfterOneHasLaunchedMore) {
 
 TEST(Pacer, ABriefStepIsShortAndSmall) {
   using std::chrono::milliseconds;
-  EXPECT_TRUE(Pacer::is_brief({.inputs = {{hlo::DType::kF32, {1000}}}}, milliseconds(5)));
-  EXPECT_FALSE(Pacer::is_brief({.inputs = {{hlo::DType::kF32, {1000}}}}, milliseconds(50)));
-  EXPECT_FALSE(Pacer::is_brief({.inputs = {{hlo::DType::kF32, {1 << 22}}}}, milliseconds(5)));
+  EXPECT_TRUE(target::suits_bursts({.inputs = {{hlo::DType::kF32, {1000}}}}, milliseconds(5)));
+  EXPECT_FALSE(target::suits_bursts({.inputs = {{hlo::DType::kF32, {1000}}}}, milliseconds(50)));
+  EXPECT_FALSE(target::suits_bursts({.inputs = {{hlo::DType::kF32, {1 << 22}}}}, milliseconds(5)));
 }
 
 }  // namespace
-}  // namespace instep::graph
+}  // namespace instep::runtime

@@ -72,6 +72,7 @@ HABITS = {
     "a temperature": {"temperature": "xla", "clip": nn.utils.clip_grad_norm_},
     "a temperature on the CPU": {"temperature": "cpu"},
     "a moving average": {"model": lambda: Centered(lambda m, x: m.center.lerp_(x.mean(0), 0.1))},
+    "a head with a batch norm": {"head": lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Tanh())},
     "a moving average that is replaced": {"model": lambda: Centered(replace_center)},
 }
 
@@ -88,6 +89,9 @@ def train(habit, spread=None, own=lambda batch: batch):
         def call(x):
             return model(x) * scale
 
+    head = habit.get("head", nn.Identity)().to(spread and "xla")
+    if "head" in habit:
+        parameters, call = [*parameters, *head.parameters()], lambda x: head(model(x))
     optimizer = sgd(parameters)
     for batch in batches():
         habit.get("gradients", by_backward)(call, own(batch), parameters)
@@ -95,7 +99,7 @@ def train(habit, spread=None, own=lambda batch: batch):
             clip(parameters, 0.05)
         optimizer.step()
         optimizer.zero_grad()
-    return weights_of(model) | {"last": parameters[-1].detach().cpu()}
+    return weights_of(model) | weights_of(head) | {"last": parameters[-1].detach().cpu()}
 
 
 def parallel(model, **options):
@@ -111,7 +115,7 @@ def habits():
 
 
 def temperature_beside_shards():
-    habit = HABITS["a temperature"]
+    habit = HABITS["a temperature"] | {"gradients": by_grad}
     return train(habit, lambda model: parallel(model, shard="parameters"), own_half)["last"]
 
 
@@ -136,10 +140,15 @@ def initialized_again():
 
 def noise_in_gradients():
     model = parallel(nn.Linear(64, 64, bias=False))
-    model(torch.randn(2, 64, device="xla")).mean().backward()
-    model.weight.grad += 100 * torch.randn_like(model.weight)
-    torch.optim.SGD(model.parameters(), 1.0).step()
-    return weights_of(model)["weight"]
+    model.load_state_dict({"weight": torch.zeros(64, 64)})  # As a resume does.
+
+    def step(factor):
+        model(torch.randn(2, 64, device="xla")).mean().backward()
+        model.weight.grad += factor * model.weight.data + 100 * torch.randn_like(model.weight)
+        torch.optim.SGD(model.parameters(), 1.0).step()
+        return weights_of(model)["weight"]
+
+    return step(0.1), error_of(lambda: step(torch.rand(64).to("xla")))
 
 
 def seeded_again():
@@ -202,7 +211,20 @@ def caught():
     def buffer(update):
         return lambda: steps(parallel(Centered(update)))
 
+    def used_after_its_update():
+        model = parallel(Centered(lambda *_: None))
+        steps(lambda x: model(x + model.center.lerp_(x.mean(0), 0.5)), [sgd(model.parameters())])
+
+    def exported():
+        model = instep.parallelize(Net(), instep.Mesh(tensor=2), PLAN)
+        model.down.bias.data += instep.ordinal()
+        instep.full_state_dict(model)
+
     cases = {
+        "used after its update": used_after_its_update,
+        "exported": exported,
+        "mean of variances": buffer(lambda m, x: m.center.lerp_(x.var(0).mean().expand(4), 0.5)),
+        "mean of products": buffer(lambda m, x: m.center.lerp_((x.T @ x).mean(0), 0.5)),
         "written": lambda: written(0),
         "written later": lambda: written(5),
         "separate": separate,

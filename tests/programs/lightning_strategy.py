@@ -25,7 +25,7 @@ from lightning_models import Classifier, Contrastive, fabric_loop, trainer
 from torch.utils.data import DataLoader, IterableDataset
 
 import instep
-from instep import _spawn
+from instep._launch import spawning
 from instep.lightning import InstepStrategy
 
 
@@ -403,4 +403,6 @@ def in_replica():
 
 if __name__ == "__main__":
     record([launched, made_in_setup, launched_fabric, refusals, failure], "parent")
-    _spawn.spawn(in_replica, 2, "fork")  # As instep.launch, without importing Lightning twice more.
+    spawning.spawn(
+        in_replica, 2, "fork"
+    )  # As instep.launch, without importing Lightning twice more.

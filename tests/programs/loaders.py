@@ -237,6 +237,47 @@ def shuffled_apart():
     return error_of(lambda: list(itertools.islice(instep.loader(source, mesh_of("data")[0]), 64)))
 
 
+def look_alikes():
+    mesh, rank, size = mesh_of("data")
+
+    class Augmented(Dataset):
+        """Its labels are sorted, so that they are the same in every rank's part."""
+
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return torch.tensor(index * size + rank + random.Random().random() / 2), index // 2
+
+    class NoisyStream(IterableDataset):
+        def __iter__(self):
+            return ((random.Random().random(), index) for index in range(64))
+
+    repeated = [index % 8 for index in range(32)]
+    random.Random(rank).shuffle(repeated)
+    sources = {
+        "a split dataset with noise": DataLoader(Augmented(), 2),
+        "a collator that splits": DataLoader(range(32), 8, collate_fn=lambda x: x[rank::size]),
+        "a whole stream with noise": DataLoader(NoisyStream(), 2),
+        "repeats that are shuffled apart": list(torch.tensor(repeated).split(2)),
+    }
+    return {name: error_of(lambda x=x: list(instep.loader(x, mesh))) for name, x in sources.items()}
+
+
+def a_generator_in_parts():
+    batches = instep.loader(iter(batches_of(range(72))), mesh_of("data")[0])
+    return [i for _ in range(4) for x, _ in itertools.islice(batches, 2) for i in x.tolist()]
+
+
+def tasks_stay_apart():
+    found = []
+    for counts in [3, 4, 2, 3, 5], [3, 3, 3, 3, 1]:
+        tasks = [list(range(100 * task, 100 * task + count)) for task, count in enumerate(counts)]
+        batches = instep.loader(DataLoader(range(500), batch_sampler=tasks), mesh_of("data")[0])
+        found.append((tasks, [batch.tolist() for batch in batches], len(batches)))
+    return found
+
+
 def first_parts(samples):
     return torch.tensor([sample[0] for sample in samples])
 
@@ -294,4 +335,5 @@ def resumed():
 if __name__ == "__main__":
     cases = every_source, default_distributed_sampler, eagers_order, long_epoch, refusals
     cases += shuffled_apart, batches_that_cannot_be_cut, one_pass_sources, resumed
+    cases += look_alikes, a_generator_in_parts, tasks_stay_apart
     record(cases, instep.ordinal())

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import instep
-from instep._native import core
+from instep._base.native import core
 
 # A gradient that nobody holds is not computed.
 leaves = []

@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from importlib.metadata import version
 
 import torch
@@ -16,6 +17,7 @@ import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
 import torch_xla.utils.serialization as xser
 from common import PLAN, Net, adam, batches, error_of, folder, loss_of, record, sgd, weights_of
+from torch_xla import _missing
 from torch_xla._internal import tpu
 from torch_xla.amp import autocast, syncfree
 from torch_xla.distributed import fsdp
@@ -25,7 +27,7 @@ from torch_xla.experimental.custom_kernel import flash_attention
 from torch_xla.utils.checkpoint import checkpoint
 
 import instep
-from instep import _spawn
+from instep._launch import spawning
 
 SERIAL = xmp.MpSerialExecutor()
 
@@ -115,6 +117,20 @@ def derivatives():
 def batch_norm():
     norm = xf.SyncBatchNorm(4).to(xm.xla_device())
     return norm(next(iter(own_batches()))[0]).detach().cpu(), weights_of(norm)
+
+
+def told():
+    """What is said of the results that stay as wrong as torch_xla's."""
+    _missing.say_once.cache_clear()
+    x, model = own(1.0).requires_grad_(), Net().to(xm.xla_device())
+    loss_of(model, next(iter(own_batches()))).backward()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            xf.all_reduce("sum", x)
+            xf.all_gather(x)
+            xm.reduce_gradients(adam(model.parameters()), groups=[[0], [1]])
+    return [(str(each.message), each.filename == __file__) for each in caught]
 
 
 def zero():
@@ -287,7 +303,17 @@ def replica(index):
     torch.set_num_threads(2)
     torch.rand(1 << 20).sin()
     torch.set_num_threads(1)
-    cases = place, tutorial_loop, collectives, derivatives, batch_norm, zero, sharded, random_state
+    cases = (
+        place,
+        tutorial_loop,
+        collectives,
+        derivatives,
+        batch_norm,
+        told,
+        zero,
+        sharded,
+        random_state,
+    )
     precisions = mixed_precision, narrowing, narrow_steps
     record([*cases, compiled, *precisions, metrics, one_at_a_time, refusals], index)
 
@@ -314,6 +340,6 @@ if __name__ == "__main__":
     torch.set_num_threads(2)
     torch.rand(1 << 20).sin()  # OpenMP's threads start, and a fork has none of them.
     xmp.spawn(replica, start_method="fork")
-    _spawn.spawn(lambda: record([hybrid, on_a_mesh], f"of-4-{xm.get_ordinal()}"), 4, "fork")
+    spawning.spawn(lambda: record([hybrid, on_a_mesh], f"of-4-{xm.get_ordinal()}"), 4, "fork")
     record([after_spawn], f"parent-{os.getpid()}")
     torch_xla.launch(note_ordinal)

@@ -6,8 +6,8 @@ import sys
 import threading
 from collections.abc import Callable
 
+from instep._base.native import core
 from instep._checkpoint import claims
-from instep._native import core
 
 # Those whose outcome nobody has been told.
 _unreported: list["Writing"] = []

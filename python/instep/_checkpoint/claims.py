@@ -11,8 +11,8 @@ import threading
 from collections.abc import Hashable
 
 from instep._checkpoint.locks import FileLock, Lease, name_of
-from instep._processes import ROLE
-from instep._tensor_file import Location
+from instep._checkpoint.tensor_file import Location
+from instep._launch.processes import ROLE
 
 _NO_LOCKS_HERE = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _MOST_HELD = 32  # Each takes a descriptor or a thread.

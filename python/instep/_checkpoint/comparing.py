@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from instep import _job
 from instep._checkpoint.encoding import Held
 from instep._checkpoint.gathering import chunks_of
 from instep._checkpoint.part import checksum_of
-from instep._layout import Piece
+from instep._runtime import job
+from instep._sharding.layout import Piece
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Summary:
     def of(held: Held, may_be_a_shard: bool) -> "Summary":
         layout = held.layout
         checksums = dict.fromkeys(layout.pieces, 0)
-        if math.prod(group.size for group in layout.split_over) < _job.world_size():
+        if math.prod(group.size for group in layout.split_over) < job.world_size():
             chunks = zip(layout.pieces, chunks_of("", held, layout.pieces), strict=True)
             checksums = {piece: checksum_of(chunk.values) for piece, chunk in chunks}
         size = held.local.element_size()
@@ -53,7 +53,7 @@ def first_holders(everyones: Summaries) -> dict[str, int]:
                     "or the optimizer itself, or whole tensors such as instep.full_state_dict "
                     'gives, or save each replica\'s own with writers="each".'
                 )
-    return firsts[_job.ordinal()]
+    return firsts[job.ordinal()]
 
 
 def share_out(everyones: Summaries) -> dict[str, list[Piece]]:
@@ -75,7 +75,7 @@ def share_out(everyones: Summaries) -> dict[str, list[Piece]]:
                 raise _different(name, *sorted(sums.values())[:2])
             writer = min(pieces, key=loads.__getitem__)
             loads[writer] += math.prod(shape) * first.element_size
-            if writer == _job.ordinal():
+            if writer == job.ordinal():
                 share.setdefault(name, []).append(pieces[writer])
     return share
 

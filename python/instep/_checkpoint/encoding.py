@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from instep._layout import Layout, layout_of
-from instep._pieces import all_of
-from instep._tensor_file import DTYPES
+from instep._checkpoint.tensor_file import DTYPES
+from instep._sharding.layout import Layout, all_of, layout_of
 
 _MAPPINGS: dict[str, Any] = {
     "counter": collections.Counter,

@@ -12,11 +12,12 @@ import re
 import time
 import uuid
 from dataclasses import dataclass
+from typing import Any
 
+from instep._checkpoint.drafts import remove_drafts
 from instep._checkpoint.part import VERSION, Part, check_version
 from instep._checkpoint.runs import Run, go_on_from
-from instep._drafts import remove_drafts
-from instep._tensor_file import Location
+from instep._checkpoint.tensor_file import Location
 
 _COMPLETE = "checkpoint.json"
 _PENDING = "pending.json"
@@ -143,10 +144,10 @@ def newest(root: Location) -> str:
     raise FileNotFoundError(f"There is no complete checkpoint at {root}.")
 
 
-def go_on_from_save(folder: Location, run: Run) -> None:
+def go_on_from_save(folder: Location, given: dict[str, Any], run: Run) -> None:
     """Makes a save that was loaded, and those that led to it, this run's own."""
     if match := _SAVE.fullmatch(folder.name):
-        go_on_from(folder.parent, run, int(match[1]))
+        go_on_from(folder.parent, given, run, int(match[1]))
 
 
 def open_parts(folder: Location) -> tuple[list[Part], Run]:

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from instep._layout import Piece
-from instep._pieces import layout_or_whole, overlap
+from instep._sharding.layout import Piece, layout_or_whole, overlap
 
 # A tensor's key and whole shape, an index into it, and the value there.
 Sample = tuple[str, tuple[int, ...], tuple[int, ...], float]
@@ -66,7 +65,7 @@ def sample(module: nn.Module) -> list[Sample]:
     for key, parameter in left_out(module).items():
         if parameter.is_meta or not parameter.is_floating_point():
             continue
-        layout, local = layout_or_whole(parameter), parameter.detach().cpu()
+        layout, local = layout_or_whole(parameter), parameter.detach()
         for piece in layout.pieces if local.numel() else ():
             for step in range(_SAMPLES_OF_A_PIECE):
                 offsets = ((size - 1) * step // (_SAMPLES_OF_A_PIECE - 1) for size in piece.shape)
@@ -82,7 +81,7 @@ def check_same(name: str, module: nn.Module, samples: list[Sample]) -> None:
     for key, parameter in module.named_parameters(remove_duplicate=False):
         if key not in by_key or parameter.is_meta or not parameter.is_floating_point():
             continue
-        layout, local = layout_or_whole(parameter), parameter.detach().cpu()
+        layout, local = layout_or_whole(parameter), parameter.detach()
         for _, shape, index, saved in by_key[key]:
             if shape != layout.whole_shape or any(
                 math.isfinite(saved) and not math.isclose(saved, own, rel_tol=2**-6, abs_tol=1e-7)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from instep._checkpoint.encoding import Held
 from instep._checkpoint.part import Chunk
 from instep._checkpoint.together import meet
-from instep._collectives import gather_objects
-from instep._layout import Piece, layout_of
-from instep._pieces import box
+from instep._sharding import checksums
+from instep._sharding.layout import Piece, box, layout_of, layout_or_whole
+from instep._sharding.whole import gather
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -25,7 +25,12 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
     if any(layout_of(tensor) for tensor in tensors.values()):
         meet("instep.full_state_dict")
-    wholes = {key: gather(Held.like(tensor, tensor)) for key, tensor in tensors.items()}
+        subjects = (
+            checksums.Subject(name, x, checksums.WEIGHT_CURE, layout_or_whole(x).pieces)
+            for name, x in model.named_parameters()
+        )
+        checksums.check(subjects, "in instep.full_state_dict")
+    wholes = {key: gather(tensor, layout_or_whole(tensor)) for key, tensor in tensors.items()}
     for name, value in state.items():
         state[name] = wholes.get(id(value), value)
     return state
@@ -42,15 +47,3 @@ def chunks_of(name: str, held: Held, pieces: Iterable[Piece], replica: int = 0) 
         is_whole = piece.shape == held.layout.whole_shape
         chunks.append(Chunk(name, piece.start, values, is_whole, replica))
     return chunks
-
-
-def gather(held: Held) -> Tensor:
-    chunks = chunks_of("", held, held.layout.pieces)
-    for group in held.layout.split_over:
-        chunks = [chunk for each in gather_objects(chunks, group) for chunk in each]
-    if chunks and chunks[0].is_whole:
-        return chunks[0].values
-    whole = torch.zeros(held.layout.whole_shape, dtype=held.local.dtype, device="cpu")
-    for chunk in chunks:
-        whole[box(chunk.start, chunk.values.shape)] = chunk.values
-    return whole

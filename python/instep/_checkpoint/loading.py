@@ -8,18 +8,18 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from instep import _job
 from instep._checkpoint import folder, frozen_base, objects, replica, streams
 from instep._checkpoint.background import finish
 from instep._checkpoint.encoding import Stored, decode
 from instep._checkpoint.part import Assembler, Part
 from instep._checkpoint.runs import Run, go_on_from
+from instep._checkpoint.tensor_file import Location, PathLike
 from instep._checkpoint.together import meet, on_all, on_first
-from instep._collectives import barrier, gather_objects
-from instep._divided_optimizer import DividedOptimizer
-from instep._loader import Loader
-from instep._pieces import all_of, layout_or_whole
-from instep._tensor_file import Location, PathLike
+from instep._data.loader import Loader
+from instep._runtime import job
+from instep._runtime.collectives import barrier, gather_objects
+from instep._sharding.divided_optimizer import DividedOptimizer
+from instep._sharding.layout import all_of, layout_or_whole
 
 
 def load(
@@ -46,7 +46,7 @@ def load(
     for name, value in given.items():
         if not objects.is_stateful(value):
             raise TypeError(f"load: {name} has no load_state_dict. Plain values are in the result.")
-    _job.ensure_joined()
+    job.ensure_joined()
     loading = _Loading(given, as_replica)
     if alone:
         finish(collective=False, path=str(location))
@@ -62,7 +62,7 @@ def load(
         on_all(lambda: loading.read_file(location))
     else:
         source = _within(location, on_first(lambda: folder.newest(location)))
-        own = slice(_job.ordinal(), None, _job.world_size())
+        own = slice(job.ordinal(), None, job.world_size())
         on_all(lambda: loading.read_folder(source, verified=own))
     present = gather_objects(streams.digests(streams.get()))
     extra = loading.apply({k for k in present[0] if len({each[k] for each in present}) > 1})
@@ -108,7 +108,7 @@ class _Loading:
         with _refusing(file):
             part = Part(file)
             self._read([part], verified=slice(None))
-            self._go_on = functools.partial(go_on_from, file, Run.of(part.record))
+            self._go_on = functools.partial(go_on_from, file, self._given, Run.of(part.record))
 
     def read_folder(self, source: Location, verified: slice) -> None:
         if not source.is_folder():
@@ -116,7 +116,7 @@ class _Loading:
         with _refusing(source):
             parts, run = folder.open_parts(source)
             self._read(parts, verified)
-            self._go_on = functools.partial(folder.go_on_from_save, source, run)
+            self._go_on = functools.partial(folder.go_on_from_save, source, self._given, run)
 
     def _read(self, parts: list[Part], verified: slice) -> None:
         if parts[0].record.get("parts", 1) != len(parts):
@@ -144,7 +144,7 @@ class _Loading:
                 if objects.kind_of(target) == kind:
                     self._restores.pop(name)()
         streams.restore(self._saved.random(differ_now))
-        _job.sync()
+        job.sync()
         self._go_on()
         if any(isinstance(value, replica.NotOwnError) for value in self._extra.values()):
             return cast(dict[str, Any], replica.Extras(self._extra))
@@ -208,4 +208,4 @@ class _Loading:
 
     def _as_saved(self, stored: Stored) -> Tensor:
         whole = self._assembler.read(stored, all_of(stored.shape), stored.shape)
-        return whole.to(_job.device()) if stored.on_device else whole
+        return whole.to(job.device()) if stored.on_device else whole

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 
-from instep._tensor_file import Location
+from instep._checkpoint.tensor_file import Location
 
 _BEAT_SECONDS = 3.0
 _LEASE_SECONDS = 30.0

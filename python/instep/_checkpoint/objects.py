@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from instep._base.optimizers import parameters_of
 from instep._checkpoint.encoding import Held, Stored
 from instep._checkpoint.frozen_base import frozen_base, left_out
-from instep._divided_optimizer import MASTER, DividedOptimizer
-from instep._optimizers import parameters_of
-from instep._pieces import layout_or_whole
+from instep._sharding.divided_optimizer import MASTER, DividedOptimizer
+from instep._sharding.layout import layout_or_whole
 
 
 def is_stateful(value: Any) -> bool:

@@ -7,14 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from instep import _json
+from instep._checkpoint import bounded_json
 from instep._checkpoint.encoding import Stored
-from instep._layout import Layout
-from instep._pieces import fill, overlap
-from instep._tensor_file import Location, TensorFile, bytes_of, write_tensors
+from instep._checkpoint.tensor_file import Location, TensorFile, bytes_of, write_tensors
+from instep._sharding.layout import Layout, overlap
+from instep._sharding.whole import scatter
 
 VERSION = 2
 
@@ -76,7 +75,7 @@ class Part:
         try:
             if metadata.get("instep_crc32") != str(zlib.crc32(text)):
                 raise ValueError("its record fails its checksum")
-            self.record = _json.parse_object(text)
+            self.record = bounded_json.parse_object(text)
         except ValueError as error:
             raise ValueError(f"{file} is damaged: {error}.") from error
         check_version(self.record.get("version"), file)
@@ -111,15 +110,18 @@ class Assembler:
                 self._boxes.setdefault((box["name"], box.get("replica", 0)), []).append((part, key))
 
     def read(self, stored: Stored, layout: Layout, local_shape: Sequence[int]) -> Tensor:
-        local = torch.zeros(local_shape, dtype=stored.dtype, device="cpu")
         missing = sum(math.prod(piece.shape) for piece in layout.pieces)
+        needed = []
         for part, key in self._boxes.get((stored.name, stored.replica), ()):
             start = part.boxes[key]["start"]
-            if any(overlap(piece, start, part.shape_of(key)) for piece in layout.pieces):
-                missing -= fill(local, layout, part.read(key), start)
+            found = (overlap(piece, start, part.shape_of(key)) for piece in layout.pieces)
+            if count := sum(math.prod(common.shape) for common in found if common):
+                needed.append((start, part, key))
+                missing -= count
         if missing > 0:
             raise ValueError(
                 f"The checkpoint lacks part of {stored.name}. A file that was saved with "
                 'writers="each" loads only into the same shards.'
             )
-        return local
+        boxes = ((start, part.read(key)) for start, part, key in needed)
+        return scatter(boxes, layout, local_shape, stored.dtype)

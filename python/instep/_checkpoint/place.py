@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from instep import _job
 from instep._checkpoint.objects import parameters_by_owner
-from instep._layout import layout_of
-from instep._mesh import Group
-from instep._sharded_state import states_of
+from instep._runtime import job
+from instep._runtime.mesh import Group
+from instep._sharding.layout import layout_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Place:
         layouts = filter(None, map(layout_of, parameters))
         groups = sorted({group.ordinals for layout in layouts for group in layout.split_over})
         peers = [group for parameter in parameters for group in _tensor_groups(parameter)]
-        replicas, ordinal = _job.world_size(), _job.ordinal()
+        replicas, ordinal = job.world_size(), job.ordinal()
         size = max((group.size for group in peers), default=1)
         stride = next((g.ordinals[1] - g.ordinals[0] for g in peers if g.size == size > 1), 1)
         rank = ordinal // (size * stride) * stride + ordinal % stride
@@ -55,12 +54,12 @@ def saved_place(saved: Any, ordinal: int, count: int) -> Place:
     if isinstance(saved, dict):
         return Place(**saved)
     replicas, groups = saved  # Format 1.
-    return Place(replicas, ordinal if count > 1 else _job.ordinal(), ordinal, count, {}, groups)
+    return Place(replicas, ordinal if count > 1 else job.ordinal(), ordinal, count, {}, groups)
 
 
 def _tensor_groups(parameter: Tensor) -> list[Group]:
-    layout, data = layout_of(parameter), [state.group for state in states_of([parameter])]
-    return [group for group in (layout.split_over if layout else ()) if group not in data]
+    layout = layout_of(parameter)
+    return [group for group in layout.split_over if group != layout.data] if layout else []
 
 
 def _checksum(parameters: list[Tensor]) -> int:

@@ -12,7 +12,7 @@ from instep._checkpoint import frozen_base, streams
 from instep._checkpoint.encoding import Encoder, decode
 from instep._checkpoint.part import Part
 from instep._checkpoint.place import Place, saved_place
-from instep._loader import Loader
+from instep._data.loader import Loader
 
 
 def describe(objects: Mapping[str, Any]) -> Any:

@@ -9,18 +9,18 @@ from typing import Any, Literal
 from torch import nn
 from torch.optim import Optimizer
 
-from instep import _job, _rehearsal
+from instep._base.native import core
 from instep._checkpoint import folder, objects, single_file
 from instep._checkpoint.background import Writing, finish
 from instep._checkpoint.claims import claim
-from instep._checkpoint.gathering import gather
 from instep._checkpoint.part import Chunk, write_part
 from instep._checkpoint.runs import Run
 from instep._checkpoint.snapshot import Snapshot
+from instep._checkpoint.tensor_file import Location, PathLike
 from instep._checkpoint.together import meet, on_all, on_first
-from instep._collectives import gather_objects
-from instep._native import core
-from instep._tensor_file import Location, PathLike
+from instep._runtime import job, rehearsal
+from instep._runtime.collectives import gather_objects
+from instep._sharding.whole import gather
 
 
 def save(
@@ -54,12 +54,12 @@ def save(
     if keep != 1 and writers != "all":
         raise ValueError(f"save: writers={writers!r} replaces one file, so it takes no keep.")
     location, state = Location.of(path), Snapshot(objects.named(model, optimizer, extra))
-    _job.ensure_joined()
-    _job.sync()
+    job.ensure_joined()
+    job.sync()
     if writers != "each":
         meet("instep.save")
-    if _rehearsal.director:
-        _rehearsal.director.withhold(str(path))
+    if rehearsal.director:
+        rehearsal.director.withhold(str(path))
         writing = Writing(str(location), lambda _: None)
     elif writers == "each":
         finish(collective=False, path=str(location))
@@ -88,7 +88,8 @@ def _refusing(target: Location) -> Iterator[None]:
 
 
 def _save_shares(root: Location, state: Snapshot, keep: int | None) -> Writing:
-    ordinal, count, timeout, run = _job.ordinal(), _job.world_size(), core.timeout(), Run.at(root)
+    ordinal, count, timeout = job.ordinal(), job.world_size(), core.timeout()
+    run = Run.at(root, state.given)
 
     def begin() -> tuple[str, str]:
         folder.check_root(root)
@@ -137,14 +138,14 @@ def _save_shares(root: Location, state: Snapshot, keep: int | None) -> Writing:
 
 
 def _save_gathered(file: Location, state: Snapshot) -> Writing:
-    is_first, run = _job.ordinal() == 0, Run.at(file)
+    is_first, run = job.ordinal() == 0, Run.at(file, state.given)
     on_first(lambda: single_file.check_is_no_folder(file))
     chunks, own = [], []
     for name, held in state.tensors.items():
         if not held.is_alike:
             own += state.copy(name, state.share[name]) if name in state.share else []
         elif is_first or held.layout.split_over:
-            whole = gather(held)
+            whole = gather(held.local, held.layout)
             chunks += [Chunk(name, (0,) * whole.dim(), whole, is_whole=True)] * is_first
     everyones = gather_objects(None if is_first else (state.items, state.replica, own))
     others = [other for other in everyones if other and is_first]
@@ -162,7 +163,7 @@ def _save_gathered(file: Location, state: Snapshot) -> Writing:
 
 def _save_alone(file: Location, state: Snapshot) -> Writing:
     single_file.check_is_no_folder(file)
-    ordinal, run = _job.ordinal(), Run.at(file)
+    ordinal, run = job.ordinal(), Run.at(file, state.given)
     record = {"items": state.items, "replica": state.replica}
     held = state.tensors.items()
     chunks = [chunk for name, each in held for chunk in state.copy(name, list(each.layout.pieces))]

@@ -8,7 +8,7 @@ from typing import Any
 
 from instep._checkpoint.part import Chunk, Part, write_part
 from instep._checkpoint.runs import Run
-from instep._tensor_file import Location
+from instep._checkpoint.tensor_file import Location
 
 
 def check_is_no_folder(file: Location) -> None:

@@ -4,20 +4,21 @@ import hashlib
 import json
 from typing import Any
 
-from instep import _drift, _job
 from instep._checkpoint import comparing, objects, replica
 from instep._checkpoint.encoding import Encoder, Held
 from instep._checkpoint.gathering import chunks_of
 from instep._checkpoint.part import Chunk
 from instep._checkpoint.together import on_all
-from instep._collectives import gather_objects
-from instep._layout import Piece, layout_of
-from instep._loader import Loader
+from instep._data.loader import Loader
+from instep._runtime import job
+from instep._runtime.collectives import gather_objects
+from instep._sharding import checksums
+from instep._sharding.layout import Piece, layout_of
 
 
 class Snapshot:
     def __init__(self, given: dict[str, Any]) -> None:
-        self._given = given
+        self.given = given
         self._encoder = Encoder()
         self._of_models: set[str] = set()
         self.tensors = self._encoder.tensors
@@ -27,8 +28,8 @@ class Snapshot:
         self.share: dict[str, list[Piece]] = {}
 
     def collect(self) -> None:
-        names = objects.parameter_names(self._given)
-        for name, value in self._given.items():
+        names = objects.parameter_names(self.given)
+        for name, value in self.given.items():
             kind, earlier = objects.kind_of(value), set(self.tensors)
             is_model = kind == "module" and next(value.parameters(), None) is not None
             if isinstance(value, Loader):
@@ -44,13 +45,13 @@ class Snapshot:
             self.items[name] = {"kind": kind, "state": state}
             if is_model:
                 self._of_models |= self.tensors.keys() - earlier
-        self.replica = replica.describe(self._given)
+        self.replica = replica.describe(self.given)
 
     def compare(self) -> None:
         """Every replica calls it. An item that is the same as the first replica's becomes None."""
         on_all(self.collect)
-        _drift.mend_rounding(
-            _drift.Subject(name, held.local, "", held.layout.pieces)
+        checksums.mend_rounding(
+            checksums.Subject(name, held.local, "", held.layout.pieces)
             for name, held in self.tensors.items()
             if held.is_alike
         )
@@ -58,18 +59,18 @@ class Snapshot:
         self.share = comparing.share_out(everyones)
         for name, holder in comparing.first_holders(everyones).items():
             self._encoder.credit(name, holder)
-            if holder == _job.ordinal():
+            if holder == job.ordinal():
                 self.share[name] = list(self.tensors[name].layout.pieces)
         own = {name: _digest(item) for name, item in self.items.items()}
         firsts = gather_objects(own)[0]
-        if _job.ordinal():
+        if job.ordinal():
             self.items |= {name: None for name in own if own[name] == firsts.get(name)}
 
     def copy(self, name: str, pieces: list[Piece]) -> list[Chunk]:
         return chunks_of(name, self.tensors[name], pieces, self._encoder.holders.get(name, 0))
 
     def _summarize(self) -> dict[str, comparing.Summary]:
-        owned = objects.parameters_by_owner(self._given)
+        owned = objects.parameters_by_owner(self.given)
         shapes = {each.shape for some in owned.values() for each in some if layout_of(each)}
 
         def may_be_a_shard(name: str, held: Held) -> bool:

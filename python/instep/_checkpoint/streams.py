@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from instep import _device_module, _host_random, _job
+from instep._runtime import device_module, host_random, job
 
 # By the name of the generator.
 States = dict[str, Any]
 
 _SEEDED: dict[str, Callable[[int], Any]] = {
-    "device": lambda seed: _state_of(torch.Generator(_job.device()).manual_seed(seed)),
+    "device": lambda seed: _state_of(torch.Generator(job.device()).manual_seed(seed)),
     "torch": lambda seed: _state_of(torch.Generator("cpu").manual_seed(seed)),
     "python": lambda seed: random.Random(seed).getstate(),
     "numpy": lambda seed: np.random.RandomState(seed).get_state(),
@@ -22,13 +22,13 @@ _SEEDED: dict[str, Callable[[int], Any]] = {
 
 
 def get() -> States:
-    device = _host_random.to_bytes(_device_module.get_rng_state())
-    return _host_random.get_state() | {"device": device}
+    device = host_random.to_bytes(device_module.get_rng_state())
+    return host_random.get_state() | {"device": device}
 
 
 def restore(states: States) -> None:
-    _device_module.set_rng_state(_host_random.from_bytes(states["device"]))
-    _host_random.set_state({name: state for name, state in states.items() if name != "device"})
+    device_module.set_rng_state(host_random.from_bytes(states["device"]))
+    host_random.set_state({name: state for name, state in states.items() if name != "device"})
 
 
 def digests(states: States) -> dict[str, bytes]:
@@ -51,4 +51,4 @@ def for_data_rank(rank: int, saved: Sequence[States], differ_now: set[str]) -> S
 
 
 def _state_of(generator: torch.Generator) -> bytes:
-    return _host_random.to_bytes(generator.get_state())
+    return host_random.to_bytes(generator.get_state())

@@ -6,8 +6,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from instep import _job
-from instep._collectives import all_gather, gather_objects
+from instep._runtime import job
+from instep._runtime.collectives import all_gather, gather_objects
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def on_all(step: Callable[[], T]) -> list[T]:
 
 def on_first(step: Callable[[], T]) -> T:
     """The first replica's result, on all."""
-    return on_all(lambda: step() if _job.ordinal() == 0 else None)[0]  # type: ignore[return-value]
+    return on_all(lambda: step() if job.ordinal() == 0 else None)[0]  # type: ignore[return-value]
 
 
 def _builtin_kind(error: Exception) -> type[Exception]:

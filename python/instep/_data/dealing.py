@@ -8,12 +8,13 @@ from typing import Any, cast
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
-from instep import _job
-from instep._collectives import broadcast_object
+from instep._data.audience import Audience
 from instep._data.draws import Draws, States, private_states, seed_from, seeded
 from instep._data.indices import batches_of, with_keys
+from instep._data.last_step import spans
 from instep._data.position import Epoch
-from instep._data.replicas import Audience
+from instep._runtime import job
+from instep._runtime.collectives import broadcast_object
 
 # The first replica samples this many at once. It does not depend on the layout, so nor do draws.
 _SAMPLES_DRAWN_AT_ONCE = 65536
@@ -62,7 +63,7 @@ class Dealer:
         is_resumed = epoch.start is not None
         steps = self._steps(self._regrouped(self._open(epoch), epoch.taken))
         seed = seed_from(epoch.start, self._audience.data.rank)
-        if is_resumed or _job.world_size() > 1:
+        if is_resumed or job.world_size() > 1:
             generator.manual_seed(seed)  # Each data rank's workers draw their own numbers.
         self._loader.generator = generator
         sizes: deque[int] = deque()
@@ -94,7 +95,7 @@ class Dealer:
             if batches is None:
                 batches = iter(self._loader)
             batch_seed = seed_from(seed, places.popleft())
-            if workers or _job.world_size() == 1:
+            if workers or job.world_size() == 1:
                 yield next(batches)
                 continue
             with seeded(batch_seed):
@@ -103,7 +104,7 @@ class Dealer:
 
     def _open(self, epoch: Epoch) -> Iterator[_Keys]:
         """The epoch's keys in the first replica's order, on every replica."""
-        is_first = _job.ordinal() == 0
+        is_first = job.ordinal() == 0
         own = self._sampled() if is_first else iter(())
 
         def draw_first() -> tuple[States, list[_Keys]]:
@@ -165,18 +166,12 @@ class Dealer:
             if last:
                 yield last
             last = step
-        if not self._drops_rest and step:
-            rest = list(itertools.chain(*step))
-            if len(rest) < ranks:  # Too few for a step of their own.
-                rest, last = [*itertools.chain(*last), *rest], []
-                # The length cannot foresee that where the batches' sizes are the sampler's secret.
-                if type(self._batches) is not BatchSampler and len(rest) >= 2 * ranks:
-                    rest, last = rest[len(rest) // 2 :], _divide(rest[: len(rest) // 2], ranks)
-            if last:
-                yield last
-            last = _divide(rest, ranks)
-        if last:
-            yield last
+        if self._drops_rest or not step:
+            yield from [last] if last else []
+        elif type(self._batches) is BatchSampler:
+            yield from _evenly(last, step, ranks)
+        else:
+            yield from _without_mixing(last, step, ranks)
 
 
 class _Queue:
@@ -198,6 +193,25 @@ def _window(sampled: Iterator[_Keys]) -> list[_Keys]:
         if (count := count + len(keys)) >= _SAMPLES_DRAWN_AT_ONCE:
             break
     return window
+
+
+def _evenly(last: list[_Keys], rest: list[_Keys], ranks: int) -> list[list[_Keys]]:
+    """An epoch's last steps, from its last full one, if it has any, and the batches after that."""
+    samples = list(itertools.chain(*rest))
+    if len(samples) < ranks:  # Too few for a step of their own.
+        return [_divide([*itertools.chain(*last), *samples], ranks)]
+    return [step for step in (last, _divide(samples, ranks)) if step]
+
+
+def _without_mixing(last: list[_Keys], rest: list[_Keys], ranks: int) -> list[list[_Keys]]:
+    """Likewise, for a sampler that chooses what goes together, as by task or by length."""
+    for kept, batches in ([last], rest), ([], last + rest):
+        counts, wanted = list(map(len, batches)), -(-len(batches) // ranks) * ranks
+        if sum(counts) >= wanted:
+            pieces = [batches[i][start:end] for i, (start, end) in spans(counts, wanted)]
+            steps = [pieces[first : first + ranks] for first in range(0, wanted, ranks)]
+            return [step for step in (*kept, *steps) if step]
+    return _evenly(last, rest, ranks)  # Single samples cannot be cut.
 
 
 def _divide(samples: _Keys, ranks: int) -> list[_Keys]:

@@ -1,5 +1,6 @@
 """Short stand-ins for samples and batches, which replicas can compare."""
 
+import collections
 import hashlib
 import io
 import pickle
@@ -8,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from instep._base.native import core
+from instep._base.trees import leaves_of
 from instep._data.rows import cut, row_count
-from instep._native import core
-from instep._structure import leaves_of
 
 # Enough to see the overlap of two shuffles of half a million samples.
 _ROWS_WATCHED = 4096
@@ -44,8 +45,7 @@ class Overlap:
 
     def __init__(self) -> None:
         self._own_count = 0
-        self._counts = [0, 0]
-        self._seen: list[set[bytes]] = [set(), set()]
+        self._seen: list[collections.Counter[bytes]] = [collections.Counter() for _ in range(2)]
 
     def rows_of(self, batches: list[Any]) -> list[bytes]:
         """What this replica tells the others of some batches."""
@@ -60,9 +60,13 @@ class Overlap:
 
     def is_beyond_chance(self, *rows_of_two: list[bytes]) -> bool:
         """Split data that has duplicates has about as many within a replica as between two."""
-        for place, rows in enumerate(rows_of_two):
-            self._counts[place] += len(rows)
-            self._seen[place].update(rows)
-        between = len(self._seen[0] & self._seen[1]) if any(rows_of_two) else 0
-        within = sum(self._counts) - sum(map(len, self._seen))
-        return between > 8 * within + 16 or (not within and 2 * between > min(self._counts) > 1)
+        for seen, rows in zip(self._seen, rows_of_two, strict=True):
+            seen.update(rows)
+        first, second = self._seen
+        if not any(rows_of_two):
+            return False
+        between = len(first.keys() & second.keys())
+        within = first.total() + second.total() - len(first) - len(second)
+        if not within:
+            return between > 16 or 2 * between > min(len(first), len(second)) > 1
+        return between > 8 * within + 16 or (first == second and between > 3)

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from instep import _host_random, _job
-from instep._collectives import gather_objects
+from instep._runtime import host_random, job
+from instep._runtime.collectives import gather_objects
 
 T = TypeVar("T")
 
@@ -35,15 +35,15 @@ class Draws:
 
     def states(self) -> States:
         with _lock:
-            return {**_host_random.get_state(), **dict(enumerate(self.own_states()))}
+            return {**host_random.get_state(), **dict(enumerate(self.own_states()))}
 
     def own_states(self) -> list[bytes]:
-        return [_host_random.to_bytes(each.get_state()) for each in self.generators]
+        return [host_random.to_bytes(each.get_state()) for each in self.generators]
 
     def set_own(self, states: States) -> None:
         for place, generator in enumerate(self.generators):
             if place in states:
-                generator.set_state(_host_random.from_bytes(states[place]))
+                generator.set_state(host_random.from_bytes(states[place]))
 
     @contextlib.contextmanager
     def lent(self, states: States) -> Iterator[None]:
@@ -62,7 +62,7 @@ class Draws:
 
         Also returns the states that it left in the generators that had to be lent for it.
         """
-        if _job.world_size() == 1:
+        if job.world_size() == 1:
             return work(), {}
         own = self.states()
         before = gather_objects(own)
@@ -73,12 +73,12 @@ class Draws:
         after = gather_objects(states)
         adopted = {key: after[[x.get(key) for x in before].index(own[key])][key] for key in real}
         with _lock:
-            is_speaker = not _job.is_thread_replica() or _job.ordinal() == 0
+            is_speaker = not job.is_thread_replica() or job.ordinal() == 0
             self._set(adopted) if is_speaker else self.set_own(adopted)
         return result, {key: x for key, x in states.items() if key not in real}
 
     def _set(self, states: States) -> None:
-        _host_random.put_state(states)
+        host_random.put_state(states)
         self.set_own(states)
 
 
@@ -109,4 +109,4 @@ def seeded(seed: int) -> Iterator[None]:
 
 def private_states(seed: int) -> States:
     with seeded(seed):
-        return {**_host_random.get_state()}
+        return {**host_random.get_state()}

@@ -5,14 +5,14 @@ from typing import Any, cast
 
 from torch.utils.data import DataLoader
 
-from instep import _job
+from instep._data.audience import Audience, Division
 from instep._data.dealing import Dealer, can_deal
 from instep._data.draws import Draws
 from instep._data.indices import find_division, goes_by_indices
 from instep._data.position import Epoch
-from instep._data.replicas import Audience, Division
 from instep._data.stream import Stream
-from instep._mesh import Mesh
+from instep._runtime import job
+from instep._runtime.mesh import Mesh
 
 
 class Feed:
@@ -28,6 +28,7 @@ class Feed:
         self._data_size = audience.data.size
         self._epoch = Epoch()
         self._was_loaded = self._counts_source_batches = False
+        self._unfinished: Iterator[Any] | None = None
         indexed = cast(DataLoader[Any], source) if goes_by_indices(source) else None
         for owner in (
             source,
@@ -37,7 +38,7 @@ class Feed:
             drop_last |= getattr(owner, "drop_last", False) is True and hasattr(owner, "batch_size")
 
         division, is_certain = None, True
-        if _job.world_size() == 1 or already_split is False:
+        if job.world_size() == 1 or already_split is False:
             division = Division.WHOLE
         elif already_split:
             division = Division.BY_DATA_RANK
@@ -61,12 +62,17 @@ class Feed:
         return len(self._way)
 
     def __iter__(self) -> Iterator[Any]:
+        # An iterator goes on where it was, and so do the batches that were read ahead of it.
+        if self._unfinished is not None and self._epoch.taken and not self._was_loaded:
+            return self._unfinished
         if not self._was_loaded:
             self._epoch, self._counts_source_batches = Epoch(), False
         self._was_loaded = False
         if isinstance(self._way, Dealer):
             return self._way.batches(self._epoch)
-        return self._way.batches(self._epoch, self._counts_source_batches)
+        batches = self._way.batches(self._epoch, self._counts_source_batches)
+        self._unfinished = batches if isinstance(self._source, Iterator) else None
+        return batches
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the current epoch."""

@@ -1,8 +1,9 @@
 """Tells whether a DataLoader's sampler or dataset is already split among the replicas."""
 
 import copy
+import functools
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
 from typing import Any
 
 from torch.utils.data import (
@@ -13,13 +14,14 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     Subset,
+    default_collate,
 )
 
-from instep._collectives import broadcast_object, gather_objects
+from instep._base.trees import leaves_of
+from instep._data.audience import Audience, Division, undecidable
 from instep._data.digests import digest_of, digests_of_leaves
 from instep._data.draws import Draws, seed_host, seeded
-from instep._data.replicas import Audience, Division, undecidable
-from instep._structure import leaves_of
+from instep._runtime.collectives import broadcast_object, gather_objects
 
 _INDICES_COMPARED = 16384
 _SAMPLES_COMPARED = 6
@@ -78,8 +80,16 @@ def find_division(
     if len(set(sizes)) == 1:
         if len(set(map(frozenset, orders))) > 1 and not all(are_over_all):
             return _division_by_sampler(orders, audience), True
-        batches = broadcast_object(batches[:: max(1, len(batches) // _SAMPLES_COMPARED)])
-    return _division_by_dataset(source, batches[:_SAMPLES_COMPARED], audience), False
+        batches = broadcast_object(_pairs_among(batches))
+    division = _division_by_dataset(source, batches[:_SAMPLES_COMPARED], audience)
+    if division == Division.WHOLE and audience.data.size > 1:
+        _check_collator(source, broadcast_object(batches[:_SAMPLES_COMPARED]))
+    return division, False
+
+
+def _pairs_among(batches: list[Any]) -> list[Any]:
+    firsts = range(0, len(batches), max(2, 2 * len(batches) // _SAMPLES_COMPARED))
+    return [keys for first in firsts for keys in batches[first : first + 2]]
 
 
 def _first_keys(source: DataLoader[Any]) -> tuple[list[Any], tuple[Hashable, ...]]:
@@ -90,7 +100,9 @@ def _first_keys(source: DataLoader[Any]) -> tuple[list[Any], tuple[Hashable, ...
     ):
         # Any order of these has all the indices, and a shuffle of a billion takes long.
         size = len(sampler.data_source)
-        spread = range(0, size, max(1, size // _SAMPLES_COMPARED))
+        # In pairs, since the labels of sorted data would tell distant samples apart.
+        firsts = range(0, size, max(2, 2 * size // _SAMPLES_COMPARED))
+        spread = [index for first in firsts for index in range(first, min(first + 2, size))]
         is_listed = type(batches_of(source)) is BatchSampler
         return [[index] if is_listed else index for index in spread], tuple(spread)
     try:
@@ -123,25 +135,9 @@ def _division_by_sampler(orders: tuple[tuple[Hashable, ...], ...], audience: Aud
 
 
 def _division_by_dataset(source: DataLoader[Any], keys: list[Any], audience: Audience) -> Division:
-    """Loads some samples twice, and compares what comes out the same both times."""
     if source.batch_sampler is not None:
         keys = [batch[:1] for batch in keys]
-    # As it would be loaded: a dataset may need a worker, or not survive a fork once it is used.
-    probe = with_keys(
-        source,
-        [*keys[:1], *keys, *keys],
-        collate_fn=_describe_and_reseed,
-        num_workers=min(source.num_workers, 1),
-        persistent_workers=False,
-        pin_memory=False,
-        generator=None,
-    )
-    with seeded(0):
-        samples = list(probe)[1:]
-    steady = [
-        [x if x == y else None for x, y in itertools.zip_longest(*pair)]
-        for pair in zip(samples[: len(keys)], samples[len(keys) :], strict=True)
-    ]
+    steady = _steady_parts(source, keys, copy.copy)
     dataset = source.dataset
     subset = digest_of(dataset.indices) if isinstance(dataset, Subset) else None
     facts = gather_objects((length_of(dataset), subset, steady))
@@ -153,15 +149,52 @@ def _division_by_dataset(source: DataLoader[Any], keys: list[Any], audience: Aud
         for each, own in zip(facts, leaves, strict=True)
     ]
     division = _known(audience.division_of(labels))
-    tells_samples_apart = len({frozenset(each) - {None} for each in facts[0][2]}) > 1
+    # Where all but the labels is noise, two halves of the data may look alike.
+    distinct = {tuple(each) for each in facts[0][2]}
+    tells_samples_apart = len(distinct) == len(set(map(digest_of, keys))) > 1
     if noisy and division == Division.WHOLE and audience.data.size > 1 and not tells_samples_apart:
         raise undecidable("its dataset gives other values each time that it is asked for a sample")
     return division
 
 
-def _describe_and_reseed(sample: Any) -> tuple[bytes, ...]:
-    seed_host(0)  # For the next sample, whatever a worker was seeded with.
-    return digests_of_leaves(sample)
+def _check_collator(source: DataLoader[Any], keys: list[Any]) -> None:
+    if source.batch_sampler is None or source.collate_fn is default_collate or not keys:
+        return
+    size = source.batch_size
+    batch = (
+        list(itertools.islice(itertools.cycle(itertools.chain(*keys)), size)) if size else keys[0]
+    )
+    everyones = gather_objects(_steady_parts(source, [batch], source.collate_fn)[0])
+    if any(None not in part and len(set(part)) > 1 for part in zip(*everyones, strict=False)):
+        raise undecidable("its collate_fn gives the replicas different batches of the same samples")
+
+
+def _steady_parts(
+    source: DataLoader[Any], keys: list[Any], collate: Callable[[Any], Any]
+) -> list[list[bytes | None]]:
+    """Loads twice. For each key, the digests of its leaves, or None for those that are noise."""
+    # As it would be loaded: a dataset may need a worker, or not survive a fork once it is used.
+    probe = with_keys(
+        source,
+        [*keys[:1], *keys, *keys],
+        collate_fn=functools.partial(_describe_and_reseed, collate),
+        num_workers=min(source.num_workers, 1),
+        persistent_workers=False,
+        pin_memory=False,
+        generator=None,
+    )
+    with seeded(0):
+        loaded = list(probe)[1:]
+    return [
+        [x if x == y else None for x, y in itertools.zip_longest(*pair)]
+        for pair in zip(loaded[: len(keys)], loaded[len(keys) :], strict=True)
+    ]
+
+
+def _describe_and_reseed(collate: Callable[[Any], Any], samples: Any) -> tuple[bytes, ...]:
+    digests = digests_of_leaves(collate(samples))
+    seed_host(0)  # For the next key, whatever a worker was seeded with.
+    return digests
 
 
 def _known(division: Division | None) -> Division:

@@ -7,9 +7,21 @@ from typing import Any
 from torch.utils.data import DataLoader, default_collate
 
 from instep._data.rows import columns_of, cut, join, row_count
-from instep._mesh import Group
+from instep._runtime.mesh import Group
 
 _NO_ROWS = "their samples do not lie along the first dimension of every part"
+
+
+def spans(counts: list[int], wanted: int) -> list[tuple[int, tuple[int, int]]]:
+    """Cuts batches of these sizes into that many, and mixes none: each is a batch and its rows."""
+    parts = [1] * len(counts)
+    for _ in range(wanted - len(counts)):
+        parts[max(range(len(parts)), key=lambda i: counts[i] / (parts[i] + 1))] += 1
+    return [
+        (place, span)
+        for place, (count, part) in enumerate(zip(counts, parts, strict=True))
+        for span in itertools.pairwise(count * i // part for i in range(part + 1))
+    ]
 
 
 @dataclass
@@ -50,7 +62,7 @@ class LastStep:
         # A collator may put time first.
         if not self.has_seen_size and getattr(self.source, "collate_fn", None) != default_collate:
             raise self._refusal(_NO_ROWS)
-        pieces = self._pieces(rest, counts, min(ranks, sum(counts)))
+        pieces = [cut(rest[i], *span) for i, span in spans(counts, min(ranks, sum(counts)))]
         if len(pieces) == ranks:
             return [*before, pieces[rank]]
         if not before:
@@ -68,17 +80,6 @@ class LastStep:
         if (rows := self.rows_in(before[0])) < 2:
             raise self._refusal("they hold one sample each")
         return [cut(before[0], 0, rows - 1), cut(before[0], rows - 1, rows)]
-
-    @staticmethod
-    def _pieces(batches: list[Any], counts: list[int], wanted: int) -> list[Any]:
-        parts = [1] * len(batches)
-        for _ in range(wanted - len(batches)):
-            parts[max(range(len(parts)), key=lambda i: counts[i] / parts[i])] += 1
-        return [
-            cut(batch, start, end)
-            for batch, count, part in zip(batches, counts, parts, strict=True)
-            for start, end in itertools.pairwise(count * i // part for i in range(part + 1))
-        ]
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(

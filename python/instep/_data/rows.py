@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from instep._structure import leaves_of, map_parts
+from instep._base.trees import leaves_of, map_parts
 
 _SCALARS = str, bytes, int, float
 

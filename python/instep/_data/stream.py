@@ -5,15 +5,14 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from instep import _job, _rehearsal
-from instep._collectives import broadcast_object, gather_objects
-from instep._data.digests import Overlap, digest_of
+from instep._data.audience import ROUND, Audience, Division, read, undecidable
+from instep._data.digests import Overlap, digests_of_leaves
 from instep._data.draws import Draws, States, private_states, seed_from
 from instep._data.indices import length_of
 from instep._data.last_step import LastStep
 from instep._data.position import Epoch
-from instep._data.replicas import ROUND, Audience, Division, read, undecidable
-from instep._structure import leaves_of
+from instep._runtime import job, rehearsal
+from instep._runtime.collectives import broadcast_object, gather_objects
 
 _Batches = list[Any]
 
@@ -32,7 +31,7 @@ class Stream:
         certain."""
         self._source, self._draws, self._audience = source, draws, audience
         self._last_step = None if drop_last else LastStep(audience.data, source)
-        self._overlap = None if is_certain or _rehearsal.director else Overlap()
+        self._overlap = None if is_certain or rehearsal.director else Overlap()
         self.division = division
         self._lengths = gather_objects(length_of(source))
         self._batches_tried = 0
@@ -60,11 +59,11 @@ class Stream:
 
     def batches(self, epoch: Epoch, taken_by_each: bool) -> Iterator[Any]:
         """`taken_by_each` says that the position counts the batches of the source."""
-        steps = self._alone(epoch) if _job.world_size() == 1 else self._together(epoch)
+        steps = self._alone(epoch) if job.world_size() == 1 else self._together(epoch)
         if taken_by_each and self.division == Division.WHOLE:
             epoch.taken //= self._audience.data.size
         # What has no indices can be skipped only by reading it.
-        for batch in itertools.islice(steps, epoch.taken * (_job.world_size() > 1), None):
+        for batch in itertools.islice(steps, epoch.taken * (job.world_size() > 1), None):
             epoch.taken += 1
             yield batch
         epoch.finish()
@@ -82,7 +81,7 @@ class Stream:
         return self._draws.lent({key: x for key, x in start.items() if isinstance(key, str)})
 
     def _together(self, epoch: Epoch) -> Iterator[Any]:
-        is_reader = self.division != Division.WHOLE or _job.ordinal() == 0
+        is_reader = self.division != Division.WHOLE or job.ordinal() == 0
 
         def open_source() -> tuple[States, Iterator[Any], _Batches]:
             start = epoch.start or self._draws.states()
@@ -98,14 +97,14 @@ class Stream:
             with self._rewound(epoch.start):
                 _, batches, first = open_source()
         self.division = self.division or self._division_of(first)
-        if self.division == Division.WHOLE and _job.ordinal() != 0:
+        if self.division == Division.WHOLE and job.ordinal() != 0:
             batches, first = iter(()), []
         private = lent | private_states(seed_from(epoch.start))
         return self._steps(self._rounds(batches, first, private))
 
     def _division_of(self, first: _Batches) -> Division:
-        digests = tuple(digest_of(leaves_of(batch)) for batch in first)
-        labels = gather_objects((self._lengths[_job.ordinal()], digests))
+        digests = tuple(map(digests_of_leaves, first))
+        labels = gather_objects((self._lengths[job.ordinal()], digests))
         division = self._audience.division_of(labels)
         if division == Division.BY_ORDINAL:
             raise undecidable("tensor peers get other batches from it")
@@ -114,6 +113,8 @@ class Stream:
         is_constant = len(digests) > 1 and len(set(digests)) == 1
         if division == Division.WHOLE and is_constant and self._audience.data.size > 1:
             raise undecidable("its first batches are all the same")
+        if division == Division.BY_DATA_RANK and _have_a_part_in_common([x for _, x in labels]):
+            raise undecidable("one part of its batches is the same on all, and another is not")
         return division
 
     def _rounds(self, batches: Iterator[Any], some: _Batches, host: States) -> Iterator[_Batches]:
@@ -125,8 +126,8 @@ class Stream:
             with self._draws.lent(host):
                 some = read(batches, ROUND)
         tried, self._batches_tried = self._batches_tried, 0
-        is_reader = self.division != Division.WHOLE or _job.ordinal() == 0
-        if is_reader and tried and count + len(some) + tried == self._lengths[_job.ordinal()]:
+        is_reader = self.division != Division.WHOLE or job.ordinal() == 0
+        if is_reader and tried and count + len(some) + tried == self._lengths[job.ordinal()]:
             raise ValueError(
                 "loader: this data can be read only once, and its first batches went on finding "
                 "out whether it is split. Pass already_split=True or False."
@@ -172,16 +173,25 @@ class Stream:
 
     def _counts(self, some: _Batches, readers: list[int]) -> dict[int, int]:
         overlap = self._overlap if len(readers) > 1 else None
-        rows = overlap.rows_of(some) if overlap and _job.ordinal() in readers[:2] else []
+        rows = overlap.rows_of(some) if overlap and job.ordinal() in readers[:2] else []
         notes = gather_objects((len(some), rows))
         if overlap and overlap.is_beyond_chance(*(notes[each][1] for each in readers[:2])):
             raise undecidable("the replicas get the same samples, each in an order of its own")
         return {each: notes[each][0] for each in readers}
 
 
+def _have_a_part_in_common(everyones: list[tuple[tuple[bytes, ...], ...]]) -> bool:
+    """Such as the labels of samples to which each adds its own noise. Constants say nothing."""
+    parts = [list(zip(*batches, strict=False)) for batches in everyones]
+    return not rehearsal.director and any(
+        len(set(by_replica)) == 1 and len(set(by_replica[0])) > 2
+        for by_replica in zip(*parts, strict=False)
+    )
+
+
 def _in_turns(counts: dict[int, int], own: _Batches, group: tuple[int, ...] | None) -> _Batches:
     """The batches of the replicas that have some to give: the first of each, then the second."""
-    ranks = group or range(_job.world_size())
+    ranks = group or range(job.world_size())
     given = [broadcast_object(own, ranks.index(each), group) for each in counts if counts[each]]
     turns = range(max(map(len, given), default=0))
     return [batches[turn] for turn in turns for batches in given if turn < len(batches)]

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from lightning.pytorch.accelerators import Accelerator
 
-from instep import _job, _spawn
-from instep._native import core
+from instep._base.native import core
+from instep._launch import spawning
+from instep._runtime import job
 
 
 class InstepAccelerator(Accelerator):
@@ -18,7 +19,7 @@ class InstepAccelerator(Accelerator):
 
     def get_device_stats(self, device: Any) -> dict[str, Any]:  # noqa: ARG002
         return {
-            key: value for key, value in _job.metrics().items() if isinstance(value, int | float)
+            key: value for key, value in job.metrics().items() if isinstance(value, int | float)
         }
 
     @staticmethod
@@ -35,9 +36,9 @@ class InstepAccelerator(Accelerator):
                 f'devices must be "auto", a number of replicas, or [k] for one device in this '
                 f"process, not {devices!r}."
             )
-        if _job.world_size() > 1 and devices not in (1, _job.local_size()):
+        if job.world_size() > 1 and devices not in (1, job.local_size()):
             raise ValueError(
-                f"devices is {devices}, but this job was started with {_job.local_size()} replicas "
+                f"devices is {devices}, but this job was started with {job.local_size()} replicas "
                 "on this host. Leave devices out, or start it with plain python."
             )
         return devices
@@ -48,7 +49,7 @@ class InstepAccelerator(Accelerator):
 
     @staticmethod
     def auto_device_count() -> int:
-        return _spawn.granted_replicas() or 1
+        return spawning.granted_replicas() or 1
 
     @staticmethod
     def is_available() -> bool:

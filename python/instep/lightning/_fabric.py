@@ -9,9 +9,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 import instep
-from instep._reducer import reductions_of
+from instep._parallel.data.reducer import reductions_of
 from instep.lightning import _whole_state
-from instep.lightning._replicas import Replicas, aim_at_device
+from instep.lightning._precision import for_xla
+from instep.lightning._replicas import Replicas
 
 
 class SyncControl(_BackwardSyncControl):
@@ -26,7 +27,7 @@ class ForFabric(Replicas, ParallelStrategy):
 
     @precision.setter
     def precision(self, plugin: Any) -> None:
-        self._precision = aim_at_device(plugin)
+        self._precision = for_xla(plugin)
 
     def module_to_device(self, module: nn.Module) -> None:
         module.to(self.root_device)

@@ -13,7 +13,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 
-from instep import _job, _spawn
+from instep._launch import spawning
+from instep._runtime import job
 
 
 class Launcher(_MultiProcessingLauncher):
@@ -37,12 +38,14 @@ class Launcher(_MultiProcessingLauncher):
         self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any
     ) -> Any:
         call = functools.partial(function, *args, **kwargs)
-        if _job.world_size() > 1:  # A callback's own call, such as the tuner's, in a replica.
+        if job.world_size() > 1:  # A callback's own call, such as the tuner's, in a replica.
             return call()
         if trainer is None:
-            return _spawn.spawn(functools.partial(_first_result, call), self._count, "fork")[0]
+            return spawning.spawn(functools.partial(_first_result, call), self._count, "fork")[0]
         self._trainer = trainer
-        outcomes = _spawn.spawn(functools.partial(_run_trainer, call, trainer), self._count, "fork")
+        outcomes = spawning.spawn(
+            functools.partial(_run_trainer, call, trainer), self._count, "fork"
+        )
         _adopt(trainer, outcomes[0])
         self.training_state |= outcomes[0]["training_state"]
         if outcomes[0]["was_preempted"]:
@@ -61,7 +64,7 @@ class Launcher(_MultiProcessingLauncher):
 
 def _first_result(call: Callable[[], Any]) -> Any:
     result = call()
-    return result if _job.ordinal() == 0 else None
+    return result if job.ordinal() == 0 else None
 
 
 def _run_trainer(call: Callable[[], Any], trainer: Trainer) -> dict[str, Any]:
@@ -73,7 +76,7 @@ def _run_trainer(call: Callable[[], Any], trainer: Trainer) -> dict[str, Any]:
         _interrupt(trainer, exception)
         trainer._teardown()
         outcome = {"results": None, "was_preempted": True}
-    if _job.ordinal() != 0:
+    if job.ordinal() != 0:
         return outcome
     return outcome | {
         "weights": trainer.lightning_module.state_dict(),

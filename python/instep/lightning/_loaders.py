@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning.fabric.utilities.types import _Stateful
 
+from instep._data.audience import Audience
 from instep._data.feed import Feed
 from instep._data.indices import length_of
-from instep._data.replicas import Audience
-from instep._mesh import Mesh
+from instep._runtime.mesh import Mesh
 
 
 def split(source: Iterable[Any], mesh: Mesh) -> Iterable[Any]:

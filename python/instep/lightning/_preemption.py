@@ -1,40 +1,26 @@
 """Makes a SIGTERM stop all of a Trainer's replicas at one batch, with a checkpoint."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
 
-@contextlib.contextmanager
-def agreeing_on_sigterm(trainer: Any) -> Iterator[Callable[[], None]]:
-    """Yields what all replicas call to hear of each other's signals, as they do before each batch.
+class SigtermAgreement:
+    """The patches of Lightning's handler and of its loop call it."""
 
-    Lightning would make a collective inside the signal's handler, in the middle of a step, and
-    each replica would stop at the batch in which its own signal came.
-    """
-    connector, loop = trainer._signal_connector, trainer.fit_loop.epoch_loop
-    signals: list[int] = []
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._has_come = False
 
-    def agree() -> None:
-        has_come = trainer.strategy.reduce_boolean_decision(bool(signals), all=False)
-        connector.received_sigterm |= has_come
+    def note(self) -> None:
+        self._has_come = True
 
-    def note(number: int, _frame: Any) -> None:
-        signals.append(number)
-
-    replaced = (connector, "_sigterm_notifier_fn", note), (loop, "_broadcast_sigterm_tensor", agree)
-    for owner, name, function in replaced:
-        getattr(owner, name)  # A Lightning that has dropped it must not go unnoticed.
-        setattr(owner, name, function)
-    try:
-        yield agree
-    finally:
-        for owner, name, _ in replaced:
-            delattr(owner, name)
+    def reach(self) -> None:
+        """All replicas call it to hear of each other's signals, as they do before each batch."""
+        has_come = self._trainer.strategy.reduce_boolean_decision(self._has_come, all=False)
+        self._trainer._signal_connector.received_sigterm |= has_come
 
 
 def save_for_resuming(trainer: Any) -> None:

@@ -5,20 +5,18 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.plugins import MixedPrecision as FabricMixedPrecision
 from lightning.fabric.utilities.data import has_iterable_dataset
 from lightning.fabric.utilities.rank_zero import rank_zero_only
-from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchmetrics import Metric
 from torchmetrics.metric import jit_distributed_available
 
 import instep
-from instep import _job
-from instep._collectives import GroupLike, broadcast_object
-from instep._mesh import Group, Mesh
-from instep._structure import move
+from instep._base.trees import move
+from instep._runtime import job
+from instep._runtime.collectives import GroupLike, broadcast_object
+from instep._runtime.mesh import Group, Mesh
 from instep.lightning import _loaders
 from instep.lightning._launcher import Launcher
 
@@ -46,10 +44,10 @@ class Replicas:
     def _replica_count(self) -> int:
         """How many replicas train together, once they have started."""
         local = len(self.parallel_devices or [None])
-        if _job.world_size() == 1:
+        if job.world_size() == 1:
             return local
         # One device of a host's several is a choice to work alone. A host's only one is not.
-        return _job.world_size() if local == _job.local_size() else 1
+        return job.world_size() if local == job.local_size() else 1
 
     @property
     def is_distributed(self) -> bool:
@@ -57,19 +55,19 @@ class Replicas:
 
     @property
     def world_size(self) -> int:
-        return _job.world_size() if self.is_distributed else 1
+        return job.world_size() if self.is_distributed else 1
 
     @property
     def global_rank(self) -> int:
-        return _job.ordinal() if self.is_distributed else 0
+        return job.ordinal() if self.is_distributed else 0
 
     @property
     def local_rank(self) -> int:
-        return _job.local_ordinal() if self.is_distributed else 0
+        return job.local_ordinal() if self.is_distributed else 0
 
     @property
     def node_rank(self) -> int:
-        return _job.host_index() if self.is_distributed else 0
+        return job.host_index() if self.is_distributed else 0
 
     @property
     def root_device(self) -> torch.device:
@@ -82,7 +80,7 @@ class Replicas:
     @property
     def _data(self) -> Group:
         """The replicas whose batches differ from this one's."""
-        return self._mesh["data"] if self.world_size > 1 else Group((_job.ordinal(),), 0)
+        return self._mesh["data"] if self.world_size > 1 else Group((job.ordinal(),), 0)
 
     @property
     def distributed_sampler_kwargs(self) -> Any:
@@ -109,7 +107,7 @@ class Replicas:
                 f"tensor_parallel={self.tensor_parallel} needs a multiple of that many replicas, "
                 f"but there are {self._replica_count}. Pass devices= or --replicas."
             )
-        must_launch = self.is_distributed and _job.world_size() == 1
+        must_launch = self.is_distributed and job.world_size() == 1
         self._launcher: Any = Launcher(self._replica_count) if must_launch else None
 
     def setup_environment(self) -> None:
@@ -121,7 +119,7 @@ class Replicas:
     def _spread(self, model: nn.Module, shard: str | None) -> None:
         metrics = [m for m in model.modules() if isinstance(m, Metric) and not m.process_group]
         for metric in metrics:
-            if self.world_size < _job.world_size():  # The default group holds other folds.
+            if self.world_size < job.world_size():  # The default group holds other folds.
                 metric.distributed_available_fn = _never_distributed
             elif metric.distributed_available_fn is _never_distributed:  # Fabric undoes nothing.
                 metric.distributed_available_fn = jit_distributed_available
@@ -171,19 +169,6 @@ class Replicas:
         if self.global_rank == 0:
             plain = move(checkpoint, torch.device("cpu"))
             self.checkpoint_io.save_checkpoint(plain, path, storage_options)  # type: ignore[attr-defined]
-
-
-def aim_at_device(precision: T) -> T:
-    """Lightning builds mixed precision for CUDA whenever the accelerator is not one of its own."""
-    if isinstance(precision, MixedPrecision | FabricMixedPrecision) and precision.device != "xla":
-        precision.device = "xla"
-        if (scaler := precision.scaler) is not None:
-            if scaler._device == "cuda" and not scaler.is_enabled():
-                # Without CUDA it has turned itself off, and has kept no settings.
-                precision.scaler = torch.amp.GradScaler("xla")
-            else:
-                scaler._device = "xla"
-    return precision
 
 
 def _never_distributed() -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.fabric.strategies.parallel import ParallelStrategy as FabricStrategy
 from lightning.pytorch.strategies import ParallelStrategy as TrainerStrategy
 
-from instep._sharded_state import check_kind
+from instep._parallel.data.sharded_state import check_kind
 from instep.lightning._accelerator import InstepAccelerator
 from instep.lightning._fabric import ForFabric, SyncControl
 from instep.lightning._replicas import Replicas

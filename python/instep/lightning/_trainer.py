@@ -14,13 +14,14 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.optim import Optimizer
 
 import instep
-from instep import _job
+from instep._base.optimizers import parameters_of
 from instep._checkpoint.together import meet
-from instep._optimizers import parameters_of
-from instep._reducer import reducers_of, reductions_of
-from instep._undo import Undo
+from instep._parallel.data.reducer import pausing, reducers_of, reductions_of
+from instep._runtime import job
 from instep.lightning import _preemption, _whole_state
-from instep.lightning._replicas import Replicas, aim_at_device
+from instep.lightning._precision import for_xla
+from instep.lightning._replicas import Replicas
+from instep.lightning._undo import Undo
 
 
 class ForTrainer(Replicas, ParallelStrategy):
@@ -28,7 +29,7 @@ class ForTrainer(Replicas, ParallelStrategy):
     _has_failed = False
     # Gives the Trainer back what a run has changed in it.
     _loans: contextlib.ExitStack | None = None
-    _agree_on_sigterm: Callable[[], None] | None = None
+    sigterm_agreement: _preemption.SigtermAgreement | None = None
 
     @property
     def precision_plugin(self) -> Any:
@@ -36,7 +37,7 @@ class ForTrainer(Replicas, ParallelStrategy):
 
     @precision_plugin.setter
     def precision_plugin(self, plugin: Any) -> None:
-        self._precision_plugin = aim_at_device(plugin)
+        self._precision_plugin = for_xla(plugin)
 
     @property
     def _module(self) -> Any:
@@ -67,8 +68,7 @@ class ForTrainer(Replicas, ParallelStrategy):
         self._loans.callback(setattr, connector, "use_distributed_sampler", self._splits_loaders)
         connector.use_distributed_sampler &= self._is_predicting
         if self.world_size > 1 and trainer.state.fn == TrainerFn.FITTING:
-            agree = self._loans.enter_context(_preemption.agreeing_on_sigterm(trainer))
-            self._agree_on_sigterm = agree
+            self.sigterm_agreement = _preemption.SigtermAgreement(trainer)
 
     def model_to_device(self) -> None:
         # Lightning does not pad predictions, so a replica may lack the batch to gather shards in.
@@ -90,14 +90,14 @@ class ForTrainer(Replicas, ParallelStrategy):
 
     @property
     def _is_launcher(self) -> bool:
-        return self.is_distributed and _job.world_size() == 1
+        return self.is_distributed and job.world_size() == 1
 
     def teardown(self) -> None:
         """Gives back a plain model on the CPU, with the whole of its weights."""
         undo, self._undo = self._undo, None
         if self._loans:
             self._loans.close()
-        self._loans = self._agree_on_sigterm = None
+        self._loans = self.sigterm_agreement = None
         if self._has_failed and self.world_size > 1:
             return  # Gathering needs peers that may be gone.
         if undo is not None:
@@ -125,8 +125,8 @@ class ForTrainer(Replicas, ParallelStrategy):
         return output
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        if self._agree_on_sigterm and self._splits_loaders:  # All then have as many batches.
-            self._agree_on_sigterm()
+        if self.sigterm_agreement and self._splits_loaders:  # All then have as many batches.
+            self.sigterm_agreement.reach()
         return self._evaluate(
             "validation_step", self.precision_plugin.val_step_context, args, kwargs
         )
@@ -174,23 +174,19 @@ class ForTrainer(Replicas, ParallelStrategy):
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
     ) -> Any:
         reductions = reductions_of(parameters_of(optimizer))
-
-        def await_closure(awaits: bool) -> None:
-            for reduction in reductions:
-                reduction.awaits_closure = awaits
+        paused = contextlib.ExitStack()
 
         def closure_and_reduction() -> Any:
-            await_closure(False)
+            paused.close()
             loss = closure()
             for reduction in reductions:
                 reduction.reduce()  # The backward pass has done this, unless it was skipped.
             return loss
 
-        await_closure(True)
-        try:
+        # An accumulation's last pass is inside the closure, and one reduction serves them all.
+        with paused:
+            paused.enter_context(pausing(reductions))
             return super().optimizer_step(optimizer, closure_and_reduction, model, **kwargs)
-        finally:
-            await_closure(False)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return instep.full_state_dict(self._module)

@@ -4,15 +4,12 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from instep._checkpoint.encoding import Held
-from instep._checkpoint.gathering import gather
-from instep._layout import layout_of
-from instep._optimizers import parameters_of
-from instep._pieces import fill
+from instep._base.optimizers import parameters_of
+from instep._sharding.layout import layout_of
+from instep._sharding.whole import gather, own_part
 
 
 def optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
@@ -56,9 +53,9 @@ def _gathered(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
     def is_shard(value: Any) -> bool:
         return isinstance(value, Tensor) and value.shape == parameter.shape
 
-    if layout_of(parameter) is None:
+    if (layout := layout_of(parameter)) is None:
         return state
-    return {key: gather(Held.like(parameter, x)) if is_shard(x) else x for key, x in state.items()}
+    return {key: gather(x, layout) if is_shard(x) else x for key, x in state.items()}
 
 
 def _cut_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -73,6 +70,4 @@ def _own_part(value: Any, like: Any) -> Any:
     layout = layout_of(like)
     if layout is None or not isinstance(value, Tensor) or value.shape != layout.whole_shape:
         return value
-    part = torch.zeros(like.shape, dtype=value.dtype, device="cpu")
-    fill(part, layout, value.cpu(), [0] * value.dim())
-    return part
+    return own_part(value.cpu(), layout, like.shape)

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from instep import _job
-from instep._mesh import Group, Mesh
-from instep._native import core
+from instep._base.native import core
+from instep._runtime import job
+from instep._runtime.mesh import Group, Mesh
 
 _axes: dict[str, tuple[Group, dist.ProcessGroup]] = {}
 
@@ -26,7 +26,7 @@ def initialize_model_parallel(
     if _axes:
         raise RuntimeError("Model parallelism is initialized. Call destroy_model_parallel first.")
     _meet()
-    replicas = _job.world_size()
+    replicas = job.world_size()
     model = min(model_parallel_size_, replicas)
     copy = model * pipeline_length * context_parallel_size
     if copy < 1 or replicas % copy:
@@ -45,11 +45,9 @@ def initialize_model_parallel(
 def _meet() -> None:
     if not dist.is_initialized():
         alone: Any = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        dist.init_process_group("xla", **(alone if _job.world_size() == 1 else {}))
+        dist.init_process_group("xla", **(alone if job.world_size() == 1 else {}))
     elif not core.has_joined():  # The script has started its own processes, with another backend.
-        _job.join(
-            dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
-        )
+        job.join(dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size())
 
 
 def destroy_model_parallel() -> None:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from instep._cutting import keep_share
-from instep._native import core
-from instep._shard_gradients import watch_shards
-from instep._split_layers import check_divides
+from instep._base.native import core
+from instep._parallel.gradients import watch_shards
+from instep._parallel.tensor.layers import check_divides
+from instep._sharding.cutting import keep_share
 from instep.model_parallel.initialize import model_group
 from instep.model_parallel.mappings import (
     copy_to_model_parallel_region,

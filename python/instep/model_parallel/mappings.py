@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from instep._native import core
+from instep._base.native import core
 from instep.model_parallel.initialize import model_group
 
 

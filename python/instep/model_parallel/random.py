@@ -8,14 +8,14 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from instep import _device_module
+from instep._runtime import device_module
 from instep.model_parallel.initialize import model_group
 
 _MODEL_PARALLEL = "model-parallel-rng"
 # fairscale's distance from the shared seed to the first rank's own.
 _SEED_OFFSET = 2718
 
-_set_cuda_rng_state = _device_module.set_rng_state
+_set_cuda_rng_state = device_module.set_rng_state
 
 
 class CudaRNGStatesTracker:
@@ -45,13 +45,13 @@ class CudaRNGStatesTracker:
             raise ValueError(
                 f"The tracker has no stream {name!r}. Call model_parallel_cuda_manual_seed, or add."
             )
-        outside = _device_module.get_rng_state()
-        _device_module.set_rng_state(self.states_[name])
+        outside = device_module.get_rng_state()
+        device_module.set_rng_state(self.states_[name])
         try:
             yield
         finally:
-            self.states_[name] = _device_module.get_rng_state()
-            _device_module.set_rng_state(outside)
+            self.states_[name] = device_module.get_rng_state()
+            device_module.set_rng_state(outside)
 
 
 _tracker = CudaRNGStatesTracker()
@@ -63,7 +63,7 @@ def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
 
 def model_parallel_cuda_manual_seed(seed: int) -> None:
     """Seeds the device alike on every rank, and the tracker's default stream differently."""
-    _device_module.manual_seed(seed)
+    device_module.manual_seed(seed)
     _tracker.reset()
     _tracker.add(_MODEL_PARALLEL, seed + _SEED_OFFSET + model_group().rank)
 

@@ -1,11 +1,11 @@
 #include <pybind11/functional.h>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "instep/advice/advisor.h"
 #include "instep/bindings/bindings.h"
 #include "instep/collective/backend.h"
 #include "instep/collective/ops.h"
 #include "instep/collective/run.h"
-#include "instep/graph/advisor.h"
 #include "instep/parallel/gradient_reducer.h"
 #include "instep/parallel/statistics.h"
 #include "instep/transport/rendezvous.h"
@@ -61,6 +61,7 @@ void bind_data_parallelism(py::module_& module) {
            [](GradientReducer& self, py::handle /*parameter*/) { self.note_gradient(); })
       .def("reduce", unlocked([](GradientReducer& self) { self.reduce(); }))
       .def("has_local_gradients", &GradientReducer::has_local_gradients)
+      .def("is_paused", &GradientReducer::is_paused)
       .def("pause", &GradientReducer::pause);
   module.def("average_statistics", unlocked(parallel::average_statistics));
   module.def("global_mean", unlocked(parallel::global_mean));

@@ -1,9 +1,9 @@
 #include "instep/device/device.h"
 
+#include "instep/advice/advisor.h"
 #include "instep/bindings/bindings.h"
 #include "instep/device/checksum.h"
 #include "instep/device/generator.h"
-#include "instep/graph/advisor.h"
 #include "instep/pjrt/plugin_heap.h"
 
 namespace instep::bindings {
@@ -22,8 +22,8 @@ std::map<std::string, int64_t> fallbacks_by_op(Device& device) {
 
 py::dict metrics() {
   Device& device = Device::current();
-  const graph::Metrics& counts = device.executor().metrics();
-  const auto seconds = [](const graph::Counter& nanoseconds) {
+  const runtime::Metrics& counts = device.executor().metrics();
+  const auto seconds = [](const runtime::Counter& nanoseconds) {
     return static_cast<double>(nanoseconds) * 1e-9;
   };
   const pjrt::MemoryUsage memory = device.memory();
@@ -58,7 +58,7 @@ void bind_device(py::module_& module) {
   module.def("current_index", [] { return static_cast<int>(device::current_index()); });
   module.def("set_current_index", [](c10::DeviceIndex index) { device::current_index() = index; });
   module.def("sync", unlocked([](bool wait) {
-               graph::Executor& executor = Device::current().executor();
+               runtime::Executor& executor = Device::current().executor();
                executor.sync();
                if (wait) executor.wait();
              }));

@@ -3,8 +3,8 @@
 
 #include "instep/bindings/bindings.h"
 #include "instep/device/device.h"
-#include "instep/graph/plugin_engine.h"
 #include "instep/pjrt/key_value_store.h"
+#include "instep/runtime/plugin_engine.h"
 
 namespace instep::bindings {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 namespace py = pybind11;
 using device::Device;
 
-void span_processes(graph::Platform& platform, const c10::intrusive_ptr<c10d::Store>& store,
+void span_processes(runtime::Platform& platform, const c10::intrusive_ptr<c10d::Store>& store,
                     int ordinal, int size, int local_ordinal, double timeout_seconds) {
   platform.store = std::make_shared<pjrt::KeyValueStore>(
       pjrt::KeyValueStore{.try_get = [store](const std::string& key) -> std::optional<std::string> {
@@ -30,7 +30,7 @@ void span_processes(graph::Platform& platform, const c10::intrusive_ptr<c10d::St
 // None until the device has started on a plugin.
 py::object describe_client() {
   const Device* device = Device::find(-1);
-  const graph::PluginEngine* engine = device && !forked() ? device->plugin_engine() : nullptr;
+  const runtime::PluginEngine* engine = device && !forked() ? device->plugin_engine() : nullptr;
   if (!engine) return py::none();
   const pjrt::Client& client = engine->client();
   const pjrt::Plugin& plugin = client.plugin();
@@ -42,8 +42,8 @@ py::object describe_client() {
   using namespace py::literals;
   return py::dict(
       "platform"_a = client.platform(), "version"_a = client.platform_version(),
-      "plugin"_a = plugin.path(), "is_cpu"_a = engine->is_cpu(), "devices"_a = devices,
-      "memory_limit"_a = device->memory().limit,
+      "plugin"_a = plugin.path(), "joins_processes"_a = !engine->target().calls_transport,
+      "devices"_a = devices, "memory_limit"_a = device->memory().limit,
       "pjrt"_a = text(plugin.version().major_version, ".", plugin.version().minor_version),
       "stablehlo"_a = instep::join(plugin.version_of("stablehlo_current_version"), "."));
 }
@@ -51,13 +51,14 @@ py::object describe_client() {
 }  // namespace
 
 void bind_platforms(py::module_& module) {
-  py::class_<graph::Platform>(module, "Platform")
+  py::class_<runtime::Platform>(module, "Platform")
       .def(py::init([](std::string path, pjrt::ClientOptions options) {
-        return graph::Platform{.plugin_path = std::move(path), .options = std::move(options)};
+        return runtime::Platform{.plugin_path = std::move(path), .options = std::move(options)};
       }))
       .def("span_processes", span_processes);
-  module.def("initialize", py::overload_cast<std::function<graph::Platform()>>(device::initialize));
-  module.def("team", unlocked([](int size, const graph::Platform& platform) {
+  module.def("initialize",
+             py::overload_cast<std::function<runtime::Platform()>>(device::initialize));
+  module.def("team", unlocked([](int size, const runtime::Platform& platform) {
                std::vector<int> indices;
                for (const Device* member : Device::team(size, platform)) {
                  indices.push_back(member->id().index());

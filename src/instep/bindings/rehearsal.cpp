@@ -1,11 +1,11 @@
-#include "instep/graph/rehearsal.h"
+#include "instep/runtime/rehearsal.h"
 
 #include <algorithm>
 #include <ranges>
 
+#include "instep/advice/advisor.h"
 #include "instep/bindings/bindings.h"
 #include "instep/device/device.h"
-#include "instep/graph/advisor.h"
 
 namespace instep::bindings {
 namespace {
@@ -17,9 +17,9 @@ void rehearse(int chips, std::vector<int> cast, std::string cpu_plugin) {
                     "A rehearsal for ", chips, " chips has no replicas [", instep::join(cast),
                     "].");
   auto engine =
-      std::make_shared<graph::Rehearsal>(graph::Platform{.plugin_path = std::move(cpu_plugin)});
+      std::make_shared<runtime::Rehearsal>(runtime::Platform{.plugin_path = std::move(cpu_plugin)});
   device::Device::adopt(engine);
-  graph::Rehearsal::current() = std::move(engine);
+  runtime::Rehearsal::current() = std::move(engine);
   rehearsal_cast() = std::move(cast);
 }
 
@@ -45,7 +45,7 @@ int64_t least_bytes(const graph::Program& program) {
   return bytes;
 }
 
-py::dict describe_record(const graph::Rehearsal::Record& record) {
+py::dict describe_record(const runtime::Rehearsal::Record& record) {
   using py::literals::operator""_a;
   const graph::Program& program = *record.program;
   py::list collectives;
@@ -55,21 +55,22 @@ py::dict describe_record(const graph::Rehearsal::Record& record) {
     collectives.append(py::make_tuple(call.meeting->kind, call.meeting->group_size,
                                       bytes_moved(call), *program.lines[i]));
   }
-  return py::dict("text"_a = program.print_with_lines(), "is_joint"_a = program.is_joint,
-                  "runs"_a = record.runs, "line"_a = *program.line_near(program.calls.size() - 1),
+  return py::dict("text"_a = target::accelerator().print(program, /*with_lines=*/true),
+                  "is_joint"_a = program.is_joint, "runs"_a = record.runs,
+                  "line"_a = *program.line_near(program.calls.size() - 1),
                   "least_bytes"_a = least_bytes(program), "other_bytes"_a = record.other_bytes,
                   "collectives"_a = collectives);
 }
 
 py::dict describe_rehearsal() {
   using py::literals::operator""_a;
-  TORCH_CHECK(graph::Rehearsal::current(), "This process is not rehearsing.");
-  graph::Advisor& advisor = device::Device::at(0).executor().advisor();
+  TORCH_CHECK(runtime::Rehearsal::current(), "This process is not rehearsing.");
+  advice::Advisor& advisor = device::Device::at(0).executor().advisor();
   py::list programs;
-  for (const auto& record : graph::Rehearsal::current()->programs())
+  for (const auto& record : runtime::Rehearsal::current()->programs())
     programs.append(describe_record(record));
   return py::dict(
-      "programs"_a = programs, "reads"_a = graph::Rehearsal::current()->placeholder_reads(),
+      "programs"_a = programs, "reads"_a = runtime::Rehearsal::current()->placeholder_reads(),
       "recompilations"_a = advisor.recompilations(), "differences"_a = advisor.differences());
 }
 

@@ -30,6 +30,17 @@ void bind_sharded_state(pybind11::module_& module) {
       .def("refresh",
            unlocked([](ShardedState& self, const Tensors& shards) { self.refresh(shards); }))
       .def("pause", &ShardedState::pause)
+      .def("is_paused", &ShardedState::is_paused)
+      .def("has_local_gradients", &ShardedState::has_local_gradients)
+      .def("gather", unlocked([](const ShardedState& self, const std::string& name,
+                                 const ShardedState::Places& places, const Tensors& shards) {
+             return self.bundle(name, places).gather(shards, {});
+           }))
+      .def("scatter", unlocked([](const ShardedState& self, const std::string& name,
+                                  const ShardedState::Places& places, const Tensors& grads,
+                                  const Tensors& shards) {
+             return self.bundle(name, places).scatter(grads, shards);
+           }))
       .def("take_deferred", unlocked([](ShardedState& self, const Tensors& shards) {
              return self.take_deferred(shards);
            }));

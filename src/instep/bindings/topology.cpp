@@ -1,6 +1,7 @@
 #include "instep/pjrt/topology.h"
 
 #include "instep/bindings/bindings.h"
+#include "instep/target/target.h"
 
 namespace instep::bindings {
 namespace {
@@ -32,8 +33,8 @@ void bind_topology(py::module_& module) {
            })
       .def("compile", [](const Topology& topology, std::string stablehlo, bool is_joint) {
         const auto replicas = static_cast<int>(topology.device_count());
-        const pjrt::Cost cost = topology.compile(std::move(stablehlo),
-                                                 pjrt::compile_options("tpu", is_joint, replicas));
+        const pjrt::Cost cost = topology.compile(
+            std::move(stablehlo), target::accelerator().compile_options("tpu", is_joint, replicas));
         return std::tuple(cost.arguments, cost.outputs, cost.donated, cost.temporaries, cost.code,
                           cost.flops);
       });

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "instep/advice/advisor.h"
+#include "instep/advice/difference.h"
 #include "instep/collective/quorum.h"
-#include "instep/graph/advisor.h"
-#include "instep/graph/difference.h"
 #include "instep/graph/split.h"
 #include "instep/transport/algorithms.h"
 
@@ -69,14 +69,14 @@ std::string find_difference(const Poll& poll, const graph::Program& program,
   const auto is_other = [&](const Ballot& each) { return each.digest != ballots[0].digest; };
   const size_t other = std::ranges::find_if(ballots, is_other) - ballots.begin();
   const size_t longest = std::ranges::max(ballots, {}, &Ballot::call_count).call_count;
-  std::vector<graph::CallMark> own = graph::marks_of(program);
+  std::vector<advice::CallMark> own = advice::marks_of(program);
   own.resize(longest);
   const auto marks = poll.gather(std::move(own));
-  const graph::Parting parting = graph::find_parting(
+  const advice::Parting parting = advice::find_parting(
       std::span(marks).first(longest), std::span(marks).subspan(other * longest, longest));
 
   transport::FixedText<512> account;
-  account.assign(graph::account_of(program, parting));
+  account.assign(advice::account_of(program, parting));
   const auto accounts = poll.gather(std::vector{account});
   if (accounts[0].view() == accounts[other].view()) {
     return text("replica 0 ", accounts[0].view(), ", and replica ", other,
@@ -91,7 +91,7 @@ std::string find_difference(const Poll& poll, const graph::Program& program,
 bool Lockstep::admit(const graph::Step& step, const std::function<void()>& build) {
   const graph::Program& program = *step.program;
   const Poll poll(replica_.peers(), program);
-  graph::Executor& executor = replica_.device().executor();
+  runtime::Executor& executor = replica_.device().executor();
   // Threads must also hold the very same executable.
   const uint64_t digest =
       replica_.shares_client() ? reinterpret_cast<uint64_t>(step.compiled.get()) : program.digest();
@@ -99,7 +99,7 @@ bool Lockstep::admit(const graph::Step& step, const std::function<void()>& build
                    step.compiled->is_built()};
   std::vector<Ballot> ballots;
   while (true) {
-    const graph::Timeline::Span span = executor.time_collective("comparing programs");
+    const runtime::Timeline::Span span = executor.time_collective("comparing programs");
     ballots = poll.gather(std::vector{own});
     if (std::ranges::count(ballots, digest, &Ballot::digest) == std::ssize(ballots)) break;
     const auto lone = std::ranges::count(ballots, true, &Ballot::is_lone);

@@ -9,7 +9,7 @@ namespace instep::collective {
 // An accelerator may hang if replicas enter a collective from different programs. So before each
 // joint step, the hosts compare digests of what they are about to launch. If those differ, each
 // runs its step in pieces, and they meet in programs that hold nothing but a collective.
-class Lockstep final : public graph::Gate {
+class Lockstep final : public runtime::Gate {
  public:
   // It ends each error about replicas that disagree.
   static constexpr std::string_view kRule =

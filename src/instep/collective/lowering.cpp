@@ -157,7 +157,7 @@ Tensors record(const Collective& collective, const Tensors& inputs, const Replic
       "bool is_in_lockstep, int rank, int replica, int line, Device device) -> Tensor[]"));
   static auto* op = new device::Op(lowering_of(lower_collective));
   device::Device& device = replica.device();
-  const bool is_native = replica.shares_client() || !device.executor().engine().is_cpu();
+  const bool is_native = replica.shares_client() || !device.target().calls_transport;
   const bool is_in_lockstep = replica.is_in_lockstep();
   return record_op(*op, *schema,
                    {is_in_lockstep ? staged(inputs, collective.line) : inputs, collective.name,

@@ -5,13 +5,13 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 
-#include "instep/graph/rehearsal.h"
 #include "instep/lower/dtype.h"
+#include "instep/runtime/rehearsal.h"
 
 namespace instep::collective {
 namespace {
 
-using graph::HostData;
+using runtime::HostData;
 
 std::span<std::byte> memory_of(const at::Tensor& contiguous) {
   return {static_cast<std::byte*>(contiguous.data_ptr()), contiguous.nbytes()};
@@ -42,7 +42,7 @@ HostData::Arrays meet_on_host(const Collective& collective, const std::vector<hl
 }  // namespace
 
 void teach_rehearsal(const Collective& collective, const Tensors& inputs, RunOnStream run) {
-  const auto& rehearsal = graph::Rehearsal::current();
+  const auto& rehearsal = runtime::Rehearsal::current();
   if (!rehearsal) return;
   std::vector<hlo::Type> types;
   for (const at::Tensor& x : inputs) types.push_back(lower::type_of(x));

@@ -52,9 +52,7 @@ void Replica::join(std::shared_ptr<transport::Peers> peers, bool shares_client) 
   must_watch_steps_ = true;
 }
 
-bool Replica::is_in_lockstep() const {
-  return is_strict_ || !device().executor().engine().is_cpu();
-}
+bool Replica::is_in_lockstep() const { return is_strict_ || !device().target().calls_transport; }
 
 device::Device& Replica::device() const {
   device::Device& own = device::Device::at(index_);

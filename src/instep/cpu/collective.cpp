@@ -24,7 +24,7 @@ void collective(const Invocation& call) {
   const auto& replica = collective::Replica::at(static_cast<c10::DeviceIndex>(site[0]));
   const auto kind = static_cast<transport::Kind>(call.attribute<int64_t>("kind"));
   const auto description = call.attribute<std::string_view>("description");
-  const graph::Timeline::Span span = replica.device().executor().time_collective(description);
+  const runtime::Timeline::Span span = replica.device().executor().time_collective(description);
   transport::run(replica.peers(),
                  {.kind = kind,
                   .op = static_cast<transport::Reduce>(call.attribute<int64_t>("op")),

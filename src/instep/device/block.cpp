@@ -26,7 +26,7 @@ void draw_anew(const lower::Plan& plan, Device& device, std::span<graph::Number>
 
 Key Block::signature_of(const Tensors& inputs) {
   Device& device = device_of_block(inputs);
-  Key key{device.id().index(), device.target().has_cpu_kernels ? 1 : 0,
+  Key key{device.id().index(), device.target().has_kernels ? 1 : 0,
           static_cast<int64_t>(device.precision()),
           static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
   // Inputs that share a storage, or a value, are one operand.
@@ -54,7 +54,7 @@ Key Block::signature_of(const Tensors& inputs) {
 // Returns whether a step has ended on the way.
 bool Block::append_nodes(const Tensors& inputs, std::vector<graph::ValuePtr>& values) const {
   Device& device = device_of_block(inputs);
-  graph::Executor& executor = device.executor();
+  runtime::Executor& executor = device.executor();
   auto recording = executor.record();
   for (size_t i = 0; i < inputs.size(); ++i) {
     values[i] = storage_of(inputs[i]).value();

@@ -27,7 +27,7 @@ uint64_t checksum(const at::Tensor& tensor) {
   at::Tensor dense = tensor.detach();
   // An accelerator is slow to give its arrays in parts.
   const bool reads_in_parts = dense.is_xla() && dense.is_non_overlapping_and_dense() &&
-                              storage_of(dense).device().executor().engine().is_cpu();
+                              storage_of(dense).device().target().has_host_memory;
   if (!reads_in_parts) dense = dense.cpu();
   if (!dense.is_non_overlapping_and_dense()) dense = dense.contiguous();
 

@@ -7,9 +7,12 @@ namespace {
 
 using Form = graph::Descent::Form;
 
-bool averages_first_dim(const lower::Arguments& arguments) {
-  if (arguments.values.size() < 2 || !arguments.values[1].isIntList()) return true;
-  const std::vector<int64_t> dims = arguments.values[1].toIntVector();
+bool reduces_first_dim(const lower::Arguments& arguments) {
+  const std::optional<int> place = arguments.schema.argumentIndexWithName("dim");
+  if (!place || arguments.values[*place].isNone()) return true;
+  const c10::IValue& given = arguments.values[*place];
+  const std::vector<int64_t> dims =
+      given.isInt() ? std::vector{given.toInt()} : given.toIntVector();
   const int64_t rank = arguments.tensors[0]->dim();
   return dims.empty() || std::ranges::count(dims, 0) + std::ranges::count(dims, -rank) > 0;
 }
@@ -22,10 +25,21 @@ Form form_of(const lower::Arguments& arguments) {
   };
   const size_t tensors = arguments.tensors.size();
   if (name == "mean" && tensors == 1) {
-    return averages_first_dim(arguments) ? Form::kBatchMean : Form::kLinear;
+    return reduces_first_dim(arguments) ? Form::kBatchMean : Form::kLinear;
   }
+  if (name == "sum" && tensors == 1) {
+    return reduces_first_dim(arguments) ? Form::kBatchSum : Form::kLinear;
+  }
+  const bool reduces =
+      is_one_of({"amax", "amin", "aminmax", "max", "min", "median", "nanmedian", "kthvalue", "var",
+                 "std", "var_mean", "std_mean", "prod", "nansum", "logsumexp", "linalg_vector_norm",
+                 "count_nonzero", "any", "all"});
+  if (reduces && tensors == 1 && reduces_first_dim(arguments)) return Form::kBatchReduction;
+  // As in x.T @ x.
+  if (name == "mm" && arguments.tensors[0]->stride(0) < arguments.tensors[0]->stride(1))
+    return Form::kBatchReduction;
   const bool is_linear =
-      is_one_of({"add", "sub", "rsub", "neg", "copy", "cat", "sum", "collective_inputs"}) ||
+      is_one_of({"add", "sub", "rsub", "neg", "copy", "cat", "collective_inputs"}) ||
       (is_one_of({"lerp"}) && tensors == 2) || (is_one_of({"mul"}) && tensors == 1) ||
       (is_one_of({"div"}) && tensors == 1 && arguments.values.size() == 2 &&
        arguments.items[0].kind == lower::Arguments::Item::Kind::kTensor);
@@ -37,6 +51,7 @@ Form form_of(const lower::Arguments& arguments) {
 graph::Descent descent_of(const lower::Arguments& arguments, const lower::Plan& plan) {
   const bool is_collective = plan.fragment && plan.fragment->has_effect;
   return {.form = is_collective ? Form::kCollective : form_of(arguments),
+          .writes_in_place = !plan.writes.empty(),
           .is_random = plan.is_random};
 }
 

@@ -4,10 +4,10 @@
 
 #include <ATen/Context.h>
 
+#include "instep/advice/advisor.h"
 #include "instep/device/registration.h"
-#include "instep/graph/advisor.h"
-#include "instep/graph/plugin_engine.h"
 #include "instep/pjrt/plugin_heap.h"
+#include "instep/runtime/plugin_engine.h"
 
 namespace instep::device {
 namespace {
@@ -25,7 +25,7 @@ Table& table() {
   return *devices;
 }
 
-graph::Platform chosen_platform() {
+runtime::Platform chosen_platform() {
   TORCH_CHECK(settings().choose_platform,
               "The xla device has no plugin. Call instep::device::initialize first.");
   return settings().choose_platform();
@@ -39,10 +39,10 @@ Settings& settings() {
 }
 
 void initialize(std::string plugin_path) {
-  initialize([path = std::move(plugin_path)] { return graph::Platform{.plugin_path = path}; });
+  initialize([path = std::move(plugin_path)] { return runtime::Platform{.plugin_path = path}; });
 }
 
-void initialize(std::function<graph::Platform()> choose_platform) {
+void initialize(std::function<runtime::Platform()> choose_platform) {
   settings().choose_platform = std::move(choose_platform);
   static std::once_flag once;
   std::call_once(once, register_lowerings);
@@ -53,7 +53,7 @@ c10::DeviceIndex& current_index() {
   return index;
 }
 
-Device::Device(c10::DeviceIndex index, std::shared_ptr<graph::Engine> engine, int place)
+Device::Device(c10::DeviceIndex index, std::shared_ptr<runtime::Engine> engine, int place)
     : index_(index), place_(place), executor_(std::move(engine), place) {}
 
 Device* Device::find(c10::DeviceIndex index) {
@@ -66,15 +66,15 @@ Device& Device::at(c10::DeviceIndex index) {
   if (Device* device = find(index)) return *device;
   TORCH_CHECK(index == 0, "There is no device xla:", static_cast<int>(index),
               ". Each replica has one device, which instep.device() returns.");
-  const graph::Platform platform = chosen_platform();
+  const runtime::Platform platform = chosen_platform();
   const std::scoped_lock lock(table().mutex);
   if (!table().devices[0]) {
-    table().devices[0] = new Device(0, std::make_shared<graph::PluginEngine>(platform, 1), 0);
+    table().devices[0] = new Device(0, std::make_shared<runtime::PluginEngine>(platform, 1), 0);
   }
   return *table().devices[0];
 }
 
-void Device::adopt(std::shared_ptr<graph::Engine> engine) {
+void Device::adopt(std::shared_ptr<runtime::Engine> engine) {
   const std::scoped_lock lock(table().mutex);
   TORCH_CHECK(!table().devices[0], "The xla device has started, so it cannot change its engine.");
   table().devices[0] = new Device(0, std::move(engine), 0);
@@ -90,14 +90,14 @@ std::vector<Device*> Device::all() {
 
 std::vector<Device*> Device::team(int size) { return team(size, chosen_platform()); }
 
-std::vector<Device*> Device::team(int size, const graph::Platform& platform) {
+std::vector<Device*> Device::team(int size, const runtime::Platform& platform) {
   const std::scoped_lock lock(table().mutex);
   std::vector<Device*>& team = table().teams[{platform.plugin_path, size}];
   if (!team.empty()) return team;
   TORCH_CHECK_VALUE(size <= kMostDevices - table().next_index, "This process has room for ",
                     kMostDevices - table().next_index, " more xla devices, not ", size,
                     ". Use fewer replicas, or processes instead of threads.");
-  const auto engine = std::make_shared<graph::PluginEngine>(platform, size);
+  const auto engine = std::make_shared<runtime::PluginEngine>(platform, size);
   for (int place = 0; place < size; ++place) {
     const auto index = static_cast<c10::DeviceIndex>(table().next_index++);
     table().devices[index] = team.emplace_back(new Device(index, engine, place));
@@ -105,12 +105,14 @@ std::vector<Device*> Device::team(int size, const graph::Platform& platform) {
   return team;
 }
 
-lower::Target Device::target() const {
-  return {.has_cpu_kernels = executor_.engine().is_cpu() && settings().use_cpu_kernels};
+target::Target Device::target() const {
+  target::Target own = executor_.engine().target();
+  own.has_kernels &= settings().use_cpu_kernels;
+  return own;
 }
 
 hlo::Precision Device::precision() const {
-  if (executor_.engine().is_cpu()) return hlo::Precision::kDefault;
+  if (!executor_.engine().target().has_precisions) return hlo::Precision::kDefault;
   // The setting's own getter throws once a script has used the newer ones, for each backend.
   const auto allows = [](at::Float32Backend backend, at::Float32Precision precision) {
     return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL) == precision;
@@ -121,12 +123,12 @@ hlo::Precision Device::precision() const {
                                                                       : hlo::Precision::kHighest;
 }
 
-const graph::PluginEngine* Device::plugin_engine() const {
-  return dynamic_cast<const graph::PluginEngine*>(&executor_.engine());
+const runtime::PluginEngine* Device::plugin_engine() const {
+  return dynamic_cast<const runtime::PluginEngine*>(&executor_.engine());
 }
 
 pjrt::MemoryUsage Device::memory() const {
-  if (const auto* engine = plugin_engine(); engine && !engine->is_cpu()) {
+  if (const auto* engine = plugin_engine(); engine && !engine->target().has_host_memory) {
     return engine->client().memory(engine->device(place_));
   }
   const pjrt::PagePool::Usage heap = pjrt::plugin_heap().usage();

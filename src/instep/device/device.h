@@ -9,12 +9,12 @@
 #include <ATen/core/Generator.h>
 #include <c10/core/Device.h>
 
-#include "instep/graph/executor.h"
-#include "instep/graph/platform.h"
 #include "instep/hlo/builder.h"
 #include "instep/lower/plan.h"
+#include "instep/runtime/executor.h"
+#include "instep/runtime/platform.h"
 
-namespace instep::graph {
+namespace instep::runtime {
 class PluginEngine;
 }
 
@@ -22,7 +22,7 @@ namespace instep::device {
 
 struct Settings {
   // Asked when a device starts, with no lock held.
-  std::function<graph::Platform()> choose_platform;
+  std::function<runtime::Platform()> choose_platform;
   // Off, the CPU runs the plain StableHLO that other platforms get. Tests hold the two equal.
   std::atomic<bool> use_cpu_kernels = true;
   // Storages up to this size keep a copy on the host, and integer ops on them run there.
@@ -34,7 +34,7 @@ Settings& settings();
 // Registers the lowerings with PyTorch, and chooses a plugin. It starts no client and no thread;
 // the first use of a device does.
 void initialize(std::string plugin_path);
-void initialize(std::function<graph::Platform()> choose_platform);
+void initialize(std::function<runtime::Platform()> choose_platform);
 
 // One `xla` device. Devices last as long as the process. xla:0 is the process's own; the others
 // belong to replicas that are threads.
@@ -49,19 +49,19 @@ class Device {
   static std::vector<Device*> all();
   // Devices of one client, which can run native collectives among them. The same for the same size.
   static std::vector<Device*> team(int size);
-  static std::vector<Device*> team(int size, const graph::Platform& platform);
+  static std::vector<Device*> team(int size, const runtime::Platform& platform);
   // Starts xla:0 on this engine, in place of a plugin's. It must not have started.
-  static void adopt(std::shared_ptr<graph::Engine> engine);
+  static void adopt(std::shared_ptr<runtime::Engine> engine);
   // Null if it has not started.
   static Device* find(c10::DeviceIndex index);
 
   c10::Device id() const { return {c10::DeviceType::XLA, index_}; }
-  graph::Executor& executor() { return executor_; }
-  lower::Target target() const;
-  // Follows torch.set_float32_matmul_precision, on accelerators.
+  runtime::Executor& executor() { return executor_; }
+  target::Target target() const;
+  // Follows torch.set_float32_matmul_precision, if the target does.
   hlo::Precision precision() const;
   // Null if its engine was adopted.
-  const graph::PluginEngine* plugin_engine() const;
+  const runtime::PluginEngine* plugin_engine() const;
   // On the CPU, that of the whole process.
   pjrt::MemoryUsage memory() const;
 
@@ -78,11 +78,11 @@ class Device {
   int64_t new_state_step = -1;
 
  private:
-  Device(c10::DeviceIndex index, std::shared_ptr<graph::Engine> engine, int place);
+  Device(c10::DeviceIndex index, std::shared_ptr<runtime::Engine> engine, int place);
 
   c10::DeviceIndex index_;
   int place_;
-  graph::Executor executor_;
+  runtime::Executor executor_;
   std::mutex mutex_;
   std::map<std::string, int64_t> fallbacks_;
 };

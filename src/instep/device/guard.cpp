@@ -35,7 +35,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   bool queryEvent(void* /*event*/) const override { return true; }
 
   void synchronizeDevice(c10::DeviceIndex index) const override {
-    graph::Executor& executor = Device::at(index).executor();
+    runtime::Executor& executor = Device::at(index).executor();
     executor.sync();
     executor.wait();
   }

@@ -6,12 +6,12 @@
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/function.h>
 
+#include "instep/advice/advisor.h"
+#include "instep/advice/dump.h"
 #include "instep/device/backward.h"
 #include "instep/device/block.h"
 #include "instep/device/descent.h"
 #include "instep/device/generator.h"
-#include "instep/graph/advisor.h"
-#include "instep/graph/dump.h"
 #include "instep/lower/view.h"
 
 namespace instep::device {
@@ -62,7 +62,7 @@ bool starts_micro_batch(const Arguments& arguments, Device& device, int64_t step
 
 // A forward pass inside a backward pass is a checkpoint's second. In one program with the first,
 // XLA would see that they are the same, and keep the activations after all.
-bool starts_recomputation(Device& device, graph::Executor::Recording& recording) {
+bool starts_recomputation(Device& device, runtime::Executor::Recording& recording) {
   if (!is_in_backward() || !c10::GradMode::is_enabled()) return false;
   const auto node = torch::autograd::get_current_node();
   const int64_t number = node ? static_cast<int64_t>(node->sequence_nr()) : -1;
@@ -190,10 +190,10 @@ Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stac
   Storages storages;
   for (const at::Tensor* tensor : arguments.tensors) storages.push_back(&storage_of(*tensor));
   Device& device = device_of(arguments, storages);
-  graph::Advisor& advisor = device.executor().advisor();
+  advice::Advisor& advisor = device.executor().advisor();
   // All ops of a backward pass have the same line, which would explain nothing.
   const auto has_use_for_line = [&] {
-    return needs_line_ || graph::is_dumping() || (advisor.wants_lines() && !is_in_backward());
+    return needs_line_ || advice::is_dumping() || (advisor.wants_lines() && !is_in_backward());
   };
   if (!line && has_use_for_line()) line = host().user_line();
 
@@ -229,7 +229,7 @@ Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stac
 Op::PlanPtr Op::plan_for(Arguments& arguments, const Storages& storages, Device& device,
                          int64_t step) {
   Key& key = arguments.signature;
-  key.push_back(device.target().has_cpu_kernels ? 1 : 0);
+  key.push_back(device.target().has_kernels ? 1 : 0);
   key.push_back(static_cast<int64_t>(device.precision()));
   for (size_t i = 0; i < storages.size(); ++i) {
     const hlo::Type* content = storages[i]->content();

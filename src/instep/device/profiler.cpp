@@ -3,7 +3,7 @@
 #include <torch/csrc/autograd/profiler_kineto.h>
 #include <torch/version.h>
 
-#include "instep/graph/timeline.h"
+#include "instep/runtime/timeline.h"
 
 namespace instep::device {
 namespace {
@@ -19,7 +19,7 @@ bool is_profiling() {
 #endif
 }
 
-void report(const graph::Timeline::Event& event) {
+void report(const runtime::Timeline::Event& event) {
   const auto microseconds = [](auto time) {
     return std::chrono::duration_cast<std::chrono::microseconds>(time.time_since_epoch()).count();
   };
@@ -29,7 +29,7 @@ void report(const graph::Timeline::Event& event) {
 }
 
 [[maybe_unused]] const bool has_profiler =
-    (graph::Timeline::profiler() = {.is_on = is_profiling, .report = report}, true);
+    (runtime::Timeline::profiler() = {.is_on = is_profiling, .report = report}, true);
 
 }  // namespace
 }  // namespace instep::device

@@ -58,13 +58,17 @@ const hlo::Type* Storage::content() const {
 }
 
 const graph::ValuePtr& Storage::value() {
-  if (!value_ && host_) value_ = device_->executor().upload(host_type_, host_.data());
+  if (!value_ && host_) {
+    value_ = device_->executor().upload(host_type_, host_.data());
+    if (is_replicated) value_->lineage = graph::kCommonLineage;
+  }
   return value_;
 }
 
 void Storage::set_value(graph::ValuePtr value, graph::Trace& trace, c10::Storage indices) {
   if (value_ && value) trace.overwrite(value_, value);
   value_ = std::move(value);
+  if (value_ && is_replicated) value_->lineage = graph::kCommonLineage;
   host_ = {};
   indices_ = std::move(indices);
   written_ = tick();

@@ -40,7 +40,8 @@ class Storage {
   // Takes the content of a storage that is not larger.
   void share(Storage& source, graph::Trace& trace);
 
-  // Set for weights that all data replicas hold alike. Random ops that fill it then draw alike.
+  // Set for weights that all data replicas hold alike. Random ops that fill it then draw alike,
+  // and what is loaded into it is not taken for local data.
   std::atomic<bool> is_replicated = false;
 
  private:

@@ -48,7 +48,7 @@ hlo::Type content_for(const at::Tensor& tensor, Storage& storage) {
 
 void replace_content(const at::Tensor& tensor, const void* bytes) {
   Storage& storage = storage_of(tensor);
-  graph::Executor& executor = storage.device().executor();
+  runtime::Executor& executor = storage.device().executor();
   auto recording = executor.record();
   hlo::Type type = content_for(tensor, storage);
   c10::Storage host;
@@ -66,7 +66,7 @@ void replace_content(const at::Tensor& tensor, const void* bytes) {
 }  // namespace
 
 void read(Storage& storage, int64_t offset, std::span<std::byte> destination) {
-  graph::Executor& executor = storage.device().executor();
+  runtime::Executor& executor = storage.device().executor();
   c10::Storage host;
   graph::ValuePtr value;
   int64_t held = 0;

@@ -4,10 +4,9 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "instep/hlo/type.h"
+#include "instep/hlo/builder.h"
 
 namespace instep::graph {
 
@@ -51,6 +50,7 @@ struct Meeting {
 struct Fragment {
   std::string op;
   std::string definition;
+  hlo::Traits traits;
   std::vector<Parameter> parameters;
   std::vector<hlo::Type> results;
   std::vector<Check> checks;
@@ -63,10 +63,6 @@ struct Fragment {
 
   // How many of its parameters are arrays.
   size_t array_count() const;
-  bool mentions(std::string_view words) const {
-    return definition.find(words) != std::string::npos;
-  }
-  bool calls_kernel() const { return mentions("custom_call"); }
 };
 
 using FragmentPtr = std::shared_ptr<const Fragment>;

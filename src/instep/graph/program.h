@@ -54,12 +54,6 @@ struct Program {
   Key fingerprint() const;
   // A hash of the same, which other processes can compare.
   uint64_t digest() const;
-
-  // The StableHLO module. It takes the inputs, then the buffers of numbers. It returns the outputs,
-  // then a vector of the checks' verdicts if there are any.
-  std::string print() const;
-  // Likewise, with the lines as comments.
-  std::string print_with_lines() const;
 };
 
 }  // namespace instep::graph

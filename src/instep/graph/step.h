@@ -7,15 +7,17 @@
 #include "instep/graph/program.h"
 #include "instep/graph/value.h"
 
-namespace instep::graph {
-
+namespace instep::runtime {
 class Compiled;
+}
+
+namespace instep::graph {
 
 // A program with the data for one run.
 struct Step {
   std::shared_ptr<const Program> program;
   // Null until it is launched.
-  std::shared_ptr<Compiled> compiled;
+  std::shared_ptr<runtime::Compiled> compiled;
   std::vector<std::shared_ptr<Outcome>> inputs;
   std::array<std::vector<std::byte>, kNumberDTypes.size()> numbers;
   std::vector<std::shared_ptr<Outcome>> outputs;

@@ -22,6 +22,11 @@ std::vector<int> ids_of(const Values& values) {
   return ids;
 }
 
+Traits traits_of(std::string_view op) {
+  return {.has_custom_call = op == "stablehlo.custom_call",
+          .has_approximation = op.starts_with("chlo.erf") || op == "stablehlo.tan"};
+}
+
 }  // namespace
 
 const Type& Value::type() const {
@@ -62,26 +67,32 @@ Values Builder::emit(std::string_view name, const Values& operands,
   if (!regions.empty()) line += " (" + join(regions) + ")";
   if (!attributes.empty()) line += " {" + attributes + "}";
   line += text(" : (", join(types_of(operands)), ") -> (", join(results), ")\n");
-  instructions_.push_back(
-      {.operands = ids_of(operands), .results = ids_of(values), .text = std::move(line)});
+  Traits traits = traits_of(name);
+  if (!regions.empty()) traits |= std::exchange(region_traits_, {});
+  instructions_.push_back({.operands = ids_of(operands),
+                           .results = ids_of(values),
+                           .text = std::move(line),
+                           .traits = traits});
   return values;
 }
 
 std::string Builder::region(const std::vector<Type>& arguments, const Body& body) {
   std::vector<Instruction> outer = std::exchange(instructions_, {});
+  const Traits earlier = std::exchange(region_traits_, {});
   Values values;
   for (const Type& type : arguments) values.push_back(fresh(type));
   const Values results = body(values);
   const std::vector<Instruction> inner = std::exchange(instructions_, std::move(outer));
+  region_traits_ = earlier;
   std::vector<bool> used;
   return text("{\n^bb0(", declarations_of(values), "):\n",
-              print(inner, results, "stablehlo.return", used), "}");
+              print(inner, results, "stablehlo.return", used, region_traits_), "}");
 }
 
 Function Builder::finish(const Values& results) const {
   std::vector<bool> used;
-  const std::string body = print(instructions_, results, "func.return", used);
   Function function;
+  const std::string body = print(instructions_, results, "func.return", used, function.traits);
   Values parameters;
   for (int i = 0; i < std::ssize(parameters_); ++i) {
     if (!used[parameters_[i].id()]) continue;
@@ -94,13 +105,15 @@ Function Builder::finish(const Values& results) const {
 }
 
 std::string Builder::print(const std::vector<Instruction>& instructions, const Values& results,
-                           std::string_view terminator, std::vector<bool>& used) const {
+                           std::string_view terminator, std::vector<bool>& used,
+                           Traits& traits) const {
   used.assign(types_.size(), false);
   for (const Value result : results) used[result.id()] = true;
   std::vector<const Instruction*> needed;
   for (const Instruction& instruction : std::views::reverse(instructions)) {
     if (std::ranges::none_of(instruction.results, [&](int id) { return used[id]; })) continue;
     for (const int id : instruction.operands) used[id] = true;
+    traits |= instruction.traits;
     needed.push_back(&instruction);
   }
   std::string body;

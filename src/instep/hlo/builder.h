@@ -38,6 +38,19 @@ using Values = std::vector<Value>;
 
 std::vector<Type> types_of(const Values& values);
 
+// What passes need to know of a function's ops.
+struct Traits {
+  bool has_custom_call = false;
+  // erf or tan, for which compilers have more than one formula.
+  bool has_approximation = false;
+
+  Traits& operator|=(const Traits& other) {
+    has_custom_call |= other.has_custom_call;
+    has_approximation |= other.has_approximation;
+    return *this;
+  }
+};
+
 // A finished function.
 struct Function {
   // All that follows the name in a `func.func`.
@@ -45,6 +58,7 @@ struct Function {
   // The parameters that the results depend on, as indices in the order of their making. The
   // function takes these alone.
   std::vector<int> used_parameters;
+  Traits traits;
 };
 
 // How much of its float32 operands a product keeps. On a TPU: 1, 3 or 6 bfloat16 passes. On a GPU:
@@ -82,16 +96,20 @@ class Builder {
     std::vector<int> operands;
     std::vector<int> results;
     std::string text;
+    Traits traits;
   };
 
   Value fresh(Type type);
-  // Prints the instructions that `results` need, and marks the values that they use.
+  // Prints the instructions that `results` need, marks the values that they use, and adds their
+  // traits.
   std::string print(const std::vector<Instruction>& instructions, const Values& results,
-                    std::string_view terminator, std::vector<bool>& used) const;
+                    std::string_view terminator, std::vector<bool>& used, Traits& traits) const;
 
   std::deque<Type> types_;
   Values parameters_;
   std::vector<Instruction> instructions_;
+  // Those of the regions that the next op with regions will get.
+  Traits region_traits_;
   Precision precision_ = Precision::kDefault;
 };
 

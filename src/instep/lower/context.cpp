@@ -69,7 +69,8 @@ std::optional<double> Number::constant() const {
 
 Context& context() { return *current; }
 
-Context::Context(const Arguments& arguments, std::span<const Placement> placements, Target target)
+Context::Context(const Arguments& arguments, std::span<const Placement> placements,
+                 const target::Target& target)
     : arguments_(arguments),
       placements_(placements),
       target_(target),
@@ -212,7 +213,7 @@ Value Context::random_state() {
 }
 
 Value Context::seal(Value x) {
-  if (x.dtype() != DType::kF32 && x.dtype() != DType::kF64) return x;
+  if (!target_.seals_results || (x.dtype() != DType::kF32 && x.dtype() != DType::kF64)) return x;
   return x + input({.parameter = {ParameterKind::kNegativeZero, {.dtype = x.dtype()}}});
 }
 
@@ -280,6 +281,7 @@ void Context::make_fragment(Values results, Plan& plan) {
   if (token_) results.push_back(token_);
   Function function = Builder::finish(results);
   fragment.definition = std::move(function.definition);
+  fragment.traits = function.traits;
   for (const int used : function.used_parameters) {
     const Input& input = inputs_[used];
     fragment.parameters.push_back(input.parameter);

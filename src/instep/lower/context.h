@@ -6,6 +6,7 @@
 #include "instep/hlo/builder.h"
 #include "instep/lower/arguments.h"
 #include "instep/lower/plan.h"
+#include "instep/target/target.h"
 
 namespace instep::lower {
 
@@ -43,10 +44,11 @@ class Context : public hlo::Builder {
     int64_t offset = 0;
   };
 
-  Context(const Arguments& arguments, std::span<const Placement> placements, Target target);
+  Context(const Arguments& arguments, std::span<const Placement> placements,
+          const target::Target& target);
   ~Context();
 
-  const Target& target() const { return target_; }
+  const target::Target& target() const { return target_; }
   const Arguments& arguments() const { return arguments_; }
 
   // Null for None.
@@ -104,7 +106,7 @@ class Context : public hlo::Builder {
 
   const Arguments& arguments_;
   std::span<const Placement> placements_;
-  Target target_;
+  target::Target target_;
   Context* outer_;
 
   std::vector<Input> inputs_;

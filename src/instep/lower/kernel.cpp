@@ -9,7 +9,7 @@
 namespace instep::lower {
 
 bool suits_cpu_kernel(const Values& operands) {
-  return context().target().has_cpu_kernels && std::ranges::all_of(operands, [](Value x) {
+  return context().target().has_kernels && std::ranges::all_of(operands, [](Value x) {
            return !x || (is_float(x.dtype()) && x.count() > 0);
          });
 }

@@ -12,12 +12,6 @@
 
 namespace instep::lower {
 
-// What a lowering may ask about the device.
-struct Target {
-  // Whether programs may call the handlers in cpu/.
-  bool has_cpu_kernels = false;
-};
-
 // Where a tensor argument lies, as far as a plan depends on it.
 struct Placement {
   // The array that its storage holds. Nothing if that was never written.

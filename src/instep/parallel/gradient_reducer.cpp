@@ -120,6 +120,11 @@ void GradientReducer::reduce() {
   for (const at::Tensor& parameter : trained_parameters()) {
     if (!parameter.grad().defined() || !parameter.is_xla() || parameter.numel() == 0) continue;
     const graph::Lineage lineage = device::lineage_of(parameter.grad());
+    TORCH_CHECK(
+        !(lineage.has_averaged_gradient && lineage.has_local_data && lineage.has_random_numbers),
+        "An averaged gradient has been given both noise, which must be drawn once, and data that "
+        "may be this replica's own, which must be averaged. Pass that data through "
+        "instep.all_reduce(x, \"mean\") first.");
     if (lineage.has_local_data || !lineage.has_averaged_gradient) return average();
     has_noise |= lineage.has_random_numbers;
   }

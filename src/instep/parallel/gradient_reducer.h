@@ -30,6 +30,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
 
   // While it is paused, gradients accumulate on each replica. Returns the previous setting.
   bool pause(bool paused) { return is_paused_.exchange(paused); }
+  bool is_paused() const { return is_paused_; }
 
  private:
   void reduce_when_backward_ends();

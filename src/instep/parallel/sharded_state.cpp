@@ -1,5 +1,6 @@
 #include "instep/parallel/sharded_state.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include <ATen/ops/zeros_like.h>
@@ -263,6 +264,11 @@ Tensors ShardedState::reduce(const std::string& name, const Places& places, cons
     deferred = {.sum = grads[i], .proxy = proxy, .proxy_version = proxy._version()};
   }
   return Tensors(places.size());
+}
+
+bool ShardedState::has_local_gradients() const {
+  return std::ranges::any_of(parameters_,
+                             [](const Parameter& x) { return x.deferred.has_value(); });
 }
 
 Tensors ShardedState::take_deferred(const Tensors& shards) {

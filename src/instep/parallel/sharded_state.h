@@ -54,9 +54,14 @@ class ShardedState : public std::enable_shared_from_this<ShardedState> {
   // While it is paused, ZeRO-1 sums whole gradients on each replica. FSDP has no room for them, and
   // goes on reducing. Returns the previous setting.
   bool pause(bool paused) { return is_paused_.exchange(paused); }
+  bool is_paused() const { return is_paused_; }
+  bool has_local_gradients() const;
   // Reduces those sums, if no later backward pass has. It takes every shard, and has a result,
   // maybe undefined, for each.
   Tensors take_deferred(const Tensors& shards);
+
+  // How these parameters travel, for an owner that keeps the whole ones itself.
+  Bundle bundle(const std::string& name, const Places& places) const;
 
   // The derivative of `enter`.
   Tensors reduce(const std::string& name, const Places& places, const Tensors& shards,
@@ -83,7 +88,6 @@ class ShardedState : public std::enable_shared_from_this<ShardedState> {
     std::optional<Deferred> deferred;
   };
 
-  Bundle bundle(const std::string& name, const Places& places) const;
   void refresh(const Places& places, const Tensors& shards);
   at::Tensor plus_deferred(int64_t place, const at::Tensor& shard, const at::Tensor& grad);
   void note_gradient(const at::Tensor& grad);

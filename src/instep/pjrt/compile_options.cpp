@@ -1,9 +1,5 @@
 #include "instep/pjrt/compile_options.h"
 
-#include <algorithm>
-
-#include "instep/base/cores.h"
-
 namespace instep::pjrt {
 namespace {
 
@@ -57,31 +53,6 @@ std::string CompileOptions::serialize() const {
     proto += field(kEnvOptionOverrides, field(1, name) + field(2, std::visit(Override{}, value)));
   }
   return proto;
-}
-
-CompileOptions compile_options(std::string_view platform, bool is_joint, int replicas) {
-  CompileOptions options{.replicas = is_joint ? replicas : 1};
-  auto& flags = options.flags;
-  // A bf16 result must be rounded where eager PyTorch rounds it.
-  flags["xla_allow_excess_precision"] = false;
-  // maximum and minimum must return NaN for NaN. Any other plugin may use the CPU's compiler.
-  if (platform != "tpu" && platform != "cuda") flags["xla_cpu_enable_fast_min_max"] = false;
-  if (platform != "cpu") {
-    options.is_portable = !is_joint;
-    // It would wait for every process to compile too, and one may run alone or load from disk.
-    if (platform == "cuda" || platform == "rocm") flags["xla_gpu_shard_autotuning"] = false;
-    return options;
-  }
-  // Devices are partitions, since only among those can the all_to_all of different programs meet.
-  if (!is_joint) options.partitions = replicas;
-  // Each program is already one device's share. And barriers must last until XLA fuses ops and
-  // inserts copies.
-  flags["xla_disable_hlo_passes"] = std::string("spmd-partitioner,cse_barrier_expander");
-  // Each part costs time, and pays only if it has a core.
-  flags["xla_cpu_parallel_codegen_split_count"] = std::min<int64_t>(core_count(), 32);
-  // This order keeps far more temporaries alive at once.
-  flags["xla_cpu_enable_concurrency_optimized_scheduler"] = false;
-  return options;
 }
 
 }  // namespace instep::pjrt

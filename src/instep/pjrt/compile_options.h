@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <map>
 #include <string>
-#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -22,9 +21,5 @@ struct CompileOptions {
   // As an xla.CompileOptionsProto.
   std::string serialize() const;
 };
-
-// For one replica's program, on a platform as PJRT names it. A joint program holds collectives,
-// and all the replicas run it together.
-CompileOptions compile_options(std::string_view platform, bool is_joint, int replicas);
 
 }  // namespace instep::pjrt

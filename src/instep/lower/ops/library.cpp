@@ -38,7 +38,7 @@ torch::jit::Stack run_on_samples(const Arguments& arguments) {
 }  // namespace
 
 Values call_library(Context& context) {
-  require(context.target().has_cpu_kernels, "no kernels on this platform");
+  require(context.target().has_kernels, "no kernels on this platform");
   const Arguments& arguments = context.arguments();
   const torch::jit::Stack samples = run_on_samples(arguments);
   Values operands;

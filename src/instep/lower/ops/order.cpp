@@ -12,7 +12,7 @@ namespace {
 // On the CPU, XLA sorts everything to pick a few, and compares all pairs to find some.
 bool prefers_library(int64_t work) {
   constexpr int64_t kLeastWork = 16'384;
-  return context().target().has_cpu_kernels && work >= kLeastWork;
+  return context().target().has_kernels && work >= kLeastWork;
 }
 
 Value ascends(Value a, Value b) { return (a < b) | (is_nan(b) & ~is_nan(a)); }

@@ -9,7 +9,7 @@ namespace {
 
 Value draw_bits(const Type& type) {
   const Value state = context().random_state();
-  if (!context().target().has_cpu_kernels || element_count(type.shape) == 0) {
+  if (!context().target().has_kernels || element_count(type.shape) == 0) {
     return random_bits(state, type);
   }
   return call_cpu_kernel("random_bits", {state}, {type})[0];

@@ -4,8 +4,8 @@ from typing import NoReturn
 
 import torch
 
-from instep import _platform
-from instep._native import core
+from instep._base.native import core
+from instep._runtime import platforms
 
 
 def _xla_get_tensor_id(tensor: torch.Tensor) -> int:
@@ -27,7 +27,7 @@ def _xla_set_mat_mul_precision(precision: str) -> None:
         raise ValueError(
             f'The precision must be "default", "high" or "highest", not {precision!r}.'
         )
-    if _platform.current_name() != "cpu":
+    if platforms.current_name() != "cpu":
         torch.set_float32_matmul_precision("medium" if precision == "default" else precision)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from instep import _job
+from instep._runtime import job
 
 from . import _XLAC, _missing, _narrowing, experimental, runtime
 from ._steps import sync
@@ -61,7 +61,7 @@ def launch(
 ) -> None:
     """Calls `fn(index, *args)` on every replica."""
     if dist.is_torchelastic_launched():
-        fn(_job.local_ordinal(), *args)
+        fn(job.local_ordinal(), *args)
     else:
         count = 1 if debug_single_process else None
         xla_multiprocessing.spawn(fn, args, count, start_method=start_method)
@@ -83,10 +83,10 @@ def compile(
     def own_step() -> Iterator[None]:
         nonlocal graphs
         sync()
-        before = _job.metrics()
+        before = job.metrics()
         yield
         sync()
-        after = _job.metrics()
+        after = job.metrics()
         if full_graph and after["executions"] > before["executions"] + 1:
             raise RuntimeError(
                 f"{label} has full_graph=True, but ran as several programs. A read of a value, an "

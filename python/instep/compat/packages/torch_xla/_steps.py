@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from instep import _job
-from instep._native import core
+from instep._base.native import core
+from instep._runtime import job
 
 from . import _narrowing
 
@@ -22,7 +22,7 @@ own = _Replica()
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
     _narrowing.follow_environment()
     if core.is_started():
-        _job.sync(wait)
+        job.sync(wait)
     own.steps += 1
     closures, own.closures = own.closures, []
     for closure in closures:

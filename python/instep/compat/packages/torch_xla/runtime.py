@@ -3,21 +3,22 @@
 import os
 from typing import Any
 
-from instep import _job, _platform, _spawn
-from instep._native import core
+from instep._base.native import core
+from instep._launch import spawning
+from instep._runtime import job, platforms
 
 from . import _missing
 
 
 def device_type() -> str:
-    return _platform.current_name().upper()
+    return platforms.current_name().upper()
 
 
 def set_device_type(pjrt_device: str) -> None:
     if pjrt_device.upper() == device_type():
         return
-    _platform.choose(pjrt_device)
-    if core.is_started() or _platform.is_settled():
+    platforms.choose(pjrt_device)
+    if core.is_started() or platforms.is_settled():
         raise RuntimeError(
             f"This job already runs on {device_type()}. Choose with `instep run --platform`, or "
             "with PJRT_DEVICE before the first use of the device."
@@ -34,27 +35,27 @@ def is_bf16_supported() -> bool:
 
 
 def world_size() -> int:
-    return _job.world_size()
+    return job.world_size()
 
 
 def global_ordinal() -> int:
-    return _job.ordinal()
+    return job.ordinal()
 
 
 def local_ordinal() -> int:
-    return _job.local_ordinal()
+    return job.local_ordinal()
 
 
 def host_index() -> int:
-    return _job.host_index()
+    return job.host_index()
 
 
 def local_process_count() -> int:
-    return _job.local_size()
+    return job.local_size()
 
 
 def local_device_count() -> int:
-    return _spawn.granted_replicas() or 1
+    return spawning.granted_replicas() or 1
 
 
 def global_device_count() -> int:
@@ -100,4 +101,4 @@ def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> No
 
 
 def get_num_cached_compilation_graph() -> int:
-    return int(_job.metrics()["compilations"]) if core.is_started() else 0
+    return int(job.metrics()["compilations"]) if core.is_started() else 0

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import instep
-from instep._collectives import gather_objects
+from instep._runtime.collectives import gather_objects
 
 from .._steps import sync
 from ._transfer import _maybe_convert_to_cpu

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep import _job
-from instep._native import core
-from instep._structure import map_leaves, move
+from instep._base.native import core
+from instep._base.trees import map_leaves, move
+from instep._runtime import job
 
 from .. import _missing
 
@@ -18,7 +18,7 @@ def is_xla_tensor(tensor: Tensor) -> bool:
 
 def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
     if core.is_started():
-        _job.sync()  # On every replica, so that all cut their steps alike.
+        job.sync()  # On every replica, so that all cut their steps alike.
     if not convert:
         return data
     copies: dict[Any, Tensor] = {}

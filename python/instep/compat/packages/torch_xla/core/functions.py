@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 import instep
-from instep._batch_norm import WholeBatch
-from instep._collectives import ordinals_of
-from instep._mesh import everyone
-from instep._native import core
+from instep._base.native import core
+from instep._parallel.data.batch_norm import WholeBatch
+from instep._runtime.collectives import ordinals_of
+from instep._runtime.mesh import everyone
 
 from .. import _missing
 from . import _collectives

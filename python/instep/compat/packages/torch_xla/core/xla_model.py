@@ -1,7 +1,6 @@
 """`xm`: devices, steps, gradients and saving. The collectives are defined beside it."""
 
 import functools
-import inspect
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -11,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from instep import _job, _platform
-from instep._layout import layout_of
-from instep._native import core
-from instep._optimizers import parameters_of
-from instep._reducer import reductions_of
-from instep._training import training_of
+from instep._base.native import core
+from instep._base.optimizers import parameters_of
+from instep._parallel.data.reducer import reductions_of
+from instep._patches.lightning import steps_alone
+from instep._runtime import job, platforms
+from instep._sharding.layout import layout_of
+from instep._step.training import training_of
 
 from .. import _missing, _narrowing, _steps, runtime
 from ._collectives import (
@@ -113,7 +113,7 @@ def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device
             "`instep run --replicas N` or CPU_NUM_DEVICES."
         )
     if not core.has_joined():
-        _platform.check_request()
+        platforms.check_request()
     _narrowing.follow_environment()
     return torch.device("xla", core.current_index())
 
@@ -125,7 +125,7 @@ def get_xla_supported_devices(
 
 
 def xla_real_devices(devices: Sequence[Any] | None = None) -> list[str]:
-    return [f"{runtime.device_type()}:{_job.ordinal()}"] * len(devices or [None])
+    return [f"{runtime.device_type()}:{job.ordinal()}"] * len(devices or [None])
 
 
 def xla_replication_devices(local_devices: Any = None) -> list[str]:
@@ -145,15 +145,15 @@ def set_replication(device: Any, devices: Any) -> None:
 
 
 def get_ordinal(defval: int = 0) -> int:
-    return _job.ordinal()
+    return job.ordinal()
 
 
 def get_local_ordinal(defval: int = 0) -> int:
-    return _job.local_ordinal()
+    return job.local_ordinal()
 
 
 def xrt_world_size(defval: int = 1) -> int:
-    return _job.world_size()
+    return job.world_size()
 
 
 def is_master_ordinal(local: bool = True) -> bool:
@@ -175,11 +175,11 @@ def add_step_closure(
 
 
 def wait_device_ops(devices: Sequence[str] = ()) -> None:
-    _job.sync(wait=True)
+    job.sync(wait=True)
 
 
 def unlazy(tensors: Sequence[Tensor]) -> None:
-    _job.sync(wait=True)
+    job.sync(wait=True)
 
 
 def optimization_barrier_(tensors: Sequence[Tensor]) -> None:
@@ -187,7 +187,7 @@ def optimization_barrier_(tensors: Sequence[Tensor]) -> None:
 
 
 def get_memory_info(device: Any = None) -> dict[str, int]:
-    counts, page = _job.metrics(), os.sysconf("SC_PAGE_SIZE")
+    counts, page = job.metrics(), os.sysconf("SC_PAGE_SIZE")
     limit = (core.describe_client() or {}).get("memory_limit") or page * os.sysconf("SC_PHYS_PAGES")
     return {
         "bytes_used": counts["memory_bytes"],
@@ -229,26 +229,15 @@ def _needs_sum(parameter: Tensor, peers: set[int]) -> bool:
 
 def reduce_gradients(optimizer: Optimizer, groups: Groups = None, pin_layout: bool = True) -> None:
     _narrowing.follow_environment()
-    if _job.world_size() > 1 and not _is_for_one_lightning_device():
+    if job.world_size() > 1 and not steps_alone.get():
         gradients, size = _fetch_gradients(optimizer, groups), len(own_group(groups))
-        if gradients and size < _job.world_size():
+        if gradients and size < job.world_size():
             _missing.say_once(
                 f"As in torch_xla, gradients are summed over a group of {size} and divided by the "
-                f"job's {_job.world_size()} replicas, so they are not the group's mean. For that, "
+                f"job's {job.world_size()} replicas, so they are not the group's mean. For that, "
                 'call instep.all_reduce(gradients, "mean", group), or use instep.parallelize.'
             )
-        all_reduce(REDUCE_SUM, gradients, 1 / _job.world_size(), groups)
-
-
-def _is_for_one_lightning_device() -> bool:
-    """Lightning reduces gradients under `devices=[k]` too, counting on a job of one replica."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_qualname == "Strategy.optimizer_step":
-            kinds = type(frame.f_locals["self"]).__mro__
-            return any(kind.__name__ == "SingleDeviceXLAStrategy" for kind in kinds)
-        frame = frame.f_back
-    return False
+        all_reduce(REDUCE_SUM, gradients, 1 / job.world_size(), groups)
 
 
 def optimizer_step(

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from instep import _job
-from instep._native import core
+from instep._base.native import core
+from instep._runtime import job
 
 from .. import _steps
 
@@ -21,7 +21,7 @@ _cleared_metrics: dict[str, Any] = {}
 
 
 def _totals() -> dict[str, Any]:
-    return _job.metrics() if core.is_started() else {}
+    return job.metrics() if core.is_started() else {}
 
 
 def _counters() -> Counter[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from instep._structure import move
+from instep._base.trees import move
 
 from .. import _missing
 from .._steps import sync

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from instep import _job
+from instep._runtime import job
 
 
 def _meet(url: str, **options: Any) -> Any:
-    if _job.world_size() == 1:
+    if job.world_size() == 1:
         return iter([(dist.HashStore(), 0, 1)])
     return dist.rendezvous("env://", **options)
 

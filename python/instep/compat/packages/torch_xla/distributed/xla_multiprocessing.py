@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from instep import _job, _spawn
+from instep._launch import spawning
+from instep._runtime import job
 
 T = TypeVar("T")
 
@@ -23,18 +24,18 @@ def spawn(
     start_method: str = "spawn",
 ) -> None:
     """Calls `fn(ordinal, *args)` on every replica, and returns once all have."""
-    _spawn.keep_first_copy()
-    count = 1 if nprocs == 1 else _spawn.granted_replicas() or nprocs or 1
+    spawning.keep_first_copy()
+    count = 1 if nprocs == 1 else spawning.granted_replicas() or nprocs or 1
     if nprocs not in (None, count):
         warnings.warn(f"nprocs is {nprocs}, but this job has {count} replicas.", stacklevel=2)
-    if count == 1 and _job.world_size() == 1:
+    if count == 1 and job.world_size() == 1:
         fn(0, *args)
     else:
-        _spawn.spawn(functools.partial(_call, fn, args), count, start_method)
+        spawning.spawn(functools.partial(_call, fn, args), count, start_method)
 
 
 def _call(fn: Callable[..., Any], args: Sequence[Any]) -> None:
-    fn(_job.ordinal(), *args)
+    fn(job.ordinal(), *args)
 
 
 class MpModelWrapper:
@@ -51,7 +52,7 @@ class MpSerialExecutor:
     """Lets a host's replicas run a function one at a time."""
 
     def run(self, fn: Callable[[], T]) -> T:
-        if _job.world_size() == 1:
+        if job.world_size() == 1:
             return fn()
         # However they were started, a host's replicas have one parent.
         lock = os.open(f"/proc/{os.getppid()}", os.O_RDONLY)

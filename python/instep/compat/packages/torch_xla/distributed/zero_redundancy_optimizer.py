@@ -1,6 +1,6 @@
-"""ZeRO-1 as an optimizer, for a model that stays whole."""
+"""Instep's ZeRO-1 as an optimizer. The model stays whole, and its copy here is sharded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -8,13 +8,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import instep
-from instep._cutting import keep_share
-from instep._divided_optimizer import MASTER, DividedOptimizer
-from instep._layout import layout_of, set_layout
-from instep._mesh import Group
-from instep._optimizers import parameters_of
+from instep._base.native import core
+from instep._base.optimizers import parameters_of
+from instep._parallel.data.sharded_state import State
+from instep._runtime.mesh import Group
+from instep._sharding.divided_optimizer import MASTER, DividedOptimizer
+from instep._sharding.layout import layout_of, set_layout
 
 from ..core._collectives import Groups, own_group
+
+_NAME = "the optimizer's parameters"
 
 
 class ZeroRedundancyOptimizer(DividedOptimizer):
@@ -60,12 +63,14 @@ class ZeroRedundancyOptimizer(DividedOptimizer):
             self.init_zero()
 
     def init_zero(self) -> None:
-        self._group = own_group(self.sharding_groups)
+        ordinals = own_group(self.sharding_groups)
+        self._group = Group(tuple(ordinals), ordinals.index(instep.ordinal()))
         self._check_suits_shards()
-        # A tensor, so that no replica's program differs from another's by an offset.
-        self._rank = torch.tensor([self._group.index(instep.ordinal())], device="cpu")
+        self._masters = {each: self._master_of(each) for each in parameters_of(self)}
+        masters = list(self._masters.values())
+        self._shards = State(masters, [0] * len(masters), self._group, keeps_whole=False)
         groups = [
-            group | {"params": [nn.Parameter(self._own_rows(each)) for each in group["params"]]}
+            group | {"params": [self._masters[each] for each in group["params"]]}
             for group in self.param_groups
         ]
         self.base_optimizer = self.optimizer_class(groups, **self.defaults)
@@ -77,16 +82,17 @@ class ZeroRedundancyOptimizer(DividedOptimizer):
         if not self.inited:
             raise RuntimeError("With lazy_init=True, call init_zero() before the first step.")
         loss = torch.enable_grad()(closure)() if closure else None
-        if pairs := [pair for pair in self._pairs() if _gradient(pair[0]) is not None]:
-            self._follow(pairs)
-            self._reduce(pairs)
+        trained = (x for x in enumerate(self._masters) if _gradient(x[1]) is not None)
+        if places := dict(trained):
+            self._follow(places.values())
+            self._reduce(places)
             if self.grad_clipping:
-                self._clip([shard for _, shard in pairs])
+                self._clip([self._masters[each] for each in places.values()])
             _copy_options(self, self.base_optimizer)
             self.base_optimizer.step(**kwargs)
             self.base_optimizer.zero_grad()
             _copy_options(self.base_optimizer, self)
-            self._gather(pairs)
+            self._gather(places)
         return loss
 
     def zero_grad(self, set_to_none: bool = False) -> None:
@@ -100,7 +106,7 @@ class ZeroRedundancyOptimizer(DividedOptimizer):
         state["base_state"] = self.base_optimizer.state_dict()["state"]
         state["shape_info"] = self.get_shape_info()
         if self.save_master_weights:
-            state["sharded_master_weights"] = dict(enumerate(x.data for _, x in self._pairs()))
+            state["sharded_master_weights"] = dict(enumerate(x.data for x in self._shards.shards))
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -110,21 +116,17 @@ class ZeroRedundancyOptimizer(DividedOptimizer):
         self.base_optimizer.load_state_dict(base)
         if weights := state_dict.get("sharded_master_weights"):
             self._set_masters(weights, state_dict)
-            self._gather(list(self._pairs()))
+            self._gather(dict(enumerate(self._masters)))
 
     def share_of(self, parameter: Tensor) -> Tensor:
-        share = torch.empty(parameter.shape or (1,), device="meta")
-        if layout := layout_of(parameter):
-            set_layout(share, layout)
-        group = own_group(self.sharding_groups)
-        keep_share(share, 0, Group(tuple(group), group.index(instep.ordinal())))
-        return share
+        if not self.inited:
+            self.init_zero()
+        return self._masters[parameter]
 
     def shares_state_dict(self) -> dict[str, Any]:
         state = dict(self.base_optimizer.state_dict()["state"])
-        pairs = list(self._pairs())
-        self._follow(pairs)
-        for index, (parameter, shard) in enumerate(pairs):
+        self._follow(self._masters)
+        for index, (parameter, shard) in enumerate(self._masters.items()):
             if self.save_master_weights or shard.dtype != parameter.dtype:
                 state[index] = state.get(index, {}) | {MASTER: shard.detach()}
         return super().state_dict() | {"state": state}
@@ -135,47 +137,44 @@ class ZeroRedundancyOptimizer(DividedOptimizer):
         self.load_state_dict(state_dict | {"state": {}, "base_state": state})
         self._set_masters(weights, state_dict)
         if weights and self.save_master_weights:
-            self._gather(list(self._pairs()))
+            self._gather(dict(enumerate(self._masters)))
 
     def get_shape_info(self) -> dict[int, torch.Size]:
         return dict(enumerate(parameter.shape for parameter in parameters_of(self)))
 
-    def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return zip(parameters_of(self), parameters_of(self.base_optimizer), strict=True)
-
-    def _padded(self, x: Tensor) -> Tensor:
-        x = torch.atleast_1d(x)
-        missing = -len(x) % len(self._group)
-        return torch.cat([x, x.new_zeros(missing, *x.shape[1:])]) if missing else x
+    def _master_of(self, parameter: Tensor) -> nn.Parameter:
+        values = torch.atleast_1d(parameter.detach()).to(self.optimizer_dtype, copy=True)
+        master = nn.Parameter(values)
+        if layout := layout_of(parameter):
+            set_layout(master, layout)
+        return master
 
     def _check_suits_shards(self) -> None:
         layouts = filter(None, map(layout_of, parameters_of(self)))
         for group in {group for layout in layouts for group in layout.split_over if group.size > 1}:
             is_unjoined = self.grad_clipping and self.grad_norm_groups is None
-            if len({*group.ordinals} & {*self._group}) > 1 or is_unjoined:
+            if len({*group.ordinals} & {*self._group.ordinals}) > 1 or is_unjoined:
                 raise ValueError(
                     f"The parameters are already shards, among replicas {list(group.ordinals)}. "
                     "Pass sharding_groups of replicas that hold the same shards, and "
                     "grad_norm_groups of those that do not, or use an optimizer such as AdamW."
                 )
 
-    def _own_rows(self, parameter: Tensor) -> Tensor:
-        padded, count = self._padded(parameter.detach()), len(self._group)
-        parts = torch.unflatten(padded, 0, (count, len(padded) // count))
-        return parts.index_select(0, self._rank.to(parts.device))[0].to(self.optimizer_dtype)
-
     @torch.no_grad()
-    def _follow(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+    def _follow(self, parameters: Iterable[Tensor]) -> None:
         """Takes in what was loaded or written into the model. The rest keeps its extra digits."""
-        for parameter, shard in pairs:
-            rows = self._own_rows(parameter)
+        for parameter in parameters:
+            shard, whole = self._masters[parameter], torch.atleast_1d(parameter)
+            padding = (0, 0) * (whole.dim() - 1) + (0, -len(whole) % self._group.size)
+            padded = nn.functional.pad(whole, padding)
+            rows = core.scatter_to_region(padded, 0, self._group.ordinals).to(shard.dtype)
             is_unchanged = rows.to(parameter.dtype) == shard.to(parameter.dtype)
             shard.copy_(torch.where(is_unchanged, shard, rows))
 
     @torch.no_grad()
     def _set_masters(self, weights: dict[int, Tensor], state_dict: dict[str, Any]) -> None:
         indices = (index for group in state_dict["param_groups"] for index in group["params"])
-        for index, (_, shard) in zip(indices, self._pairs(), strict=True):
+        for index, shard in zip(indices, self._shards.shards, strict=True):
             if index in weights:
                 shard.copy_(weights[index])
 
@@ -186,27 +185,28 @@ class ZeroRedundancyOptimizer(DividedOptimizer):
             parameter.main_grad + grad if hasattr(parameter, "main_grad") else grad
         )
 
-    def _reduce(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        grads = [self._padded(_gradient(parameter)) for parameter, _ in pairs]
+    def _reduce(self, places: dict[int, Tensor]) -> None:
+        grads = [torch.atleast_1d(_gradient(parameter)) for parameter in places.values()]
         if self.higher_cc_precision:
             grads = [grad.to(self.optimizer_dtype) for grad in grads]
-        means = instep.reduce_scatter(grads, 0, "mean", self._group)
-        for (_, shard), mean in zip(pairs, means, strict=True):
+        shards = [self._masters[parameter] for parameter in places.values()]
+        means = self._shards.scatter(_NAME, list(places), grads, shards)
+        for shard, mean in zip(shards, means, strict=True):
             shard.grad = mean.to(self.optimizer_dtype)
 
     def _clip(self, shards: list[Any]) -> None:
-        squares = torch.stack([shard.grad.square().sum() for shard in shards]).sum()
-        squares = instep.all_reduce(squares, group=self._group)
+        groups: list[Any] = [self._group.ordinals]
         if self.grad_norm_groups is not None:
-            squares = instep.all_reduce(squares, group=own_group(self.grad_norm_groups))
-        self.grad_norm = squares.sqrt()
+            groups.append(own_group(self.grad_norm_groups))
+        self.grad_norm = core.total_norm([([shard.grad for shard in shards], groups)], 2.0)
         nn.utils.clip_grads_with_norm_(shards, self.max_norm, self.grad_norm)
 
     @torch.no_grad()
-    def _gather(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        wholes = instep.all_gather([shard.to(x.dtype) for x, shard in pairs], 0, self._group)
-        for (parameter, _), whole in zip(pairs, wholes, strict=True):
-            parameter.copy_(whole[: len(parameter)] if parameter.dim() else whole[0])
+    def _gather(self, places: dict[int, Tensor]) -> None:
+        shards = [self._masters[parameter].to(parameter.dtype) for parameter in places.values()]
+        wholes = self._shards.gather(_NAME, list(places), shards)
+        for parameter, whole in zip(places.values(), wholes, strict=True):
+            parameter.copy_(whole.view(parameter.shape))
 
 
 def _gradient(parameter: Tensor) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from instep._structure import map_leaves
+from instep._base.trees import map_leaves
 
 from ..core import xla_model as xm
 

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._pieces import box
+from instep._runtime.mesh import Group
+from instep._sharding.cutting import share_of
+from instep._sharding.layout import all_of
+from instep._sharding.whole import join
 
 WRAPPED = "_fsdp_wrapped_module"
 
@@ -39,7 +42,9 @@ def consolidate_sharded_state_dicts(
 
 def _join(shards: list[Tensor], shape: list[int]) -> Tensor:
     cut = next(dim for dim, size in enumerate(shape) if shards[0].size(dim) != size)
-    return torch.cat(shards, cut)[box([0] * len(shape), shape)].clone()
+    groups = (Group(tuple(range(len(shards))), rank) for rank in range(len(shards)))
+    layouts = (share_of(all_of(shape), tuple(shape), cut, group)[0] for group in groups)
+    return join(list(zip(shards, layouts, strict=True)))
 
 
 def consolidate_sharded_model_checkpoints(

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 import instep
-from instep._layout import layout_of
-from instep._mesh import Group
-from instep._reducer import Reducer, reducers_of
-from instep._shard_gradients import watch_shards
-from instep._sharded_state import shard_state
-from instep._structure import map_leaves
+from instep._base.trees import map_leaves
+from instep._parallel.data.reducer import Reducer, reducers_of
+from instep._parallel.data.sharded_state import shard_state
+from instep._parallel.gradients import watch_shards
+from instep._runtime.mesh import Group
+from instep._sharding.layout import layout_of
 
 from ...core._collectives import Groups, own_group
 from .state_dict_utils import WRAPPED, plain_name

@@ -1,0 +1,1 @@
+"""What all the rest stands on: the extension, trees of tensors, and the user's line."""

@@ -1,0 +1,75 @@
+"""Walks a batch with PyTorch's pytree, and keeps all else about it."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_map
+
+
+def move(batch: Any, device: torch.device) -> Any:
+    # A packed sequence knows that its batch sizes must stay on the CPU.
+    return map_leaves(batch, (torch.Tensor, PackedSequence), lambda leaf: leaf.to(device))
+
+
+def leaves_of(batch: Any) -> list[Any]:
+    """All in `batch` that is no container."""
+    leaves: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        leaves.append(leaf)
+        return leaf
+
+    _map(batch, lambda _: False, note)
+    return leaves
+
+
+def map_leaves(batch: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
+    """Rebuilds `batch` with `function` applied to each part that is of that kind."""
+    return map_parts(batch, lambda part: isinstance(part, kind), function)
+
+
+def map_parts(batch: Any, is_chosen: Callable[[Any], bool], function: Callable[[Any], Any]) -> Any:
+    return _map(batch, is_chosen, lambda leaf: function(leaf) if is_chosen(leaf) else leaf)
+
+
+def _map(batch: Any, is_whole: Callable[[Any], bool], function: Callable[[Any], Any]) -> Any:
+    """The pytree opens only classes that are registered, and collators return their own."""
+
+    def stops_at(part: Any) -> bool:
+        # It would rebuild an OrderedDict without its attributes, such as a state_dict's versions.
+        return is_whole(part) or (isinstance(part, Mapping) and type(part) is not dict)
+
+    def inside(items: Any) -> Any:
+        return tree_map(visit, items, is_leaf=stops_at)
+
+    def visit(part: Any) -> Any:
+        if isinstance(part, torch.Tensor) or is_whole(part):
+            return function(part)
+        if isinstance(part, Mapping):
+            return _mapping_like(part, inside(dict(part)))
+        if isinstance(part, list | tuple):
+            return type(part)([inside(item) for item in part])
+        if dataclasses.is_dataclass(part) and not isinstance(part, type):
+            record = copy.copy(part)
+            for field in dataclasses.fields(part):
+                object.__setattr__(record, field.name, inside(getattr(part, field.name)))
+            return record
+        return function(part)
+
+    return inside(batch)
+
+
+def _mapping_like(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    if isinstance(original, MutableMapping):
+        rebuilt = copy.copy(original)
+        for key, item in items.items():
+            rebuilt[key] = item
+        return rebuilt
+    try:
+        return type(original)(items)  # type: ignore[call-arg]
+    except TypeError:
+        return items

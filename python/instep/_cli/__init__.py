@@ -1,0 +1,1 @@
+"""The `instep` command: run, check and doctor."""

@@ -1,0 +1,94 @@
+"""What each replica of a check has recorded, and all of that together."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from instep._cli.check.compiler import Outcome, Slice
+
+T = TypeVar("T")
+
+_COMMENT = re.compile(r"^  // .*\n", re.MULTILINE)
+
+
+@dataclass
+class Program:
+    text: str
+    is_joint: bool
+    runs: int
+    # The one that ended it.
+    line: str
+    # Of its inputs and new outputs.
+    least_bytes: int
+    # Of the arrays that are alive while it runs, and are not its inputs.
+    other_bytes: int
+    # The kind, the size of the group, the bytes that a member gives, and the line.
+    collectives: list[tuple[str, int, int, str]]
+    replicas: list[int] = field(default_factory=list)
+    outcome: Outcome | None = None
+
+
+@dataclass
+class Observations:
+    # How often each line got a placeholder.
+    reads: dict[str, int]
+    recompilations: list[str]
+    differences: dict[str, int]
+    # By "op at line".
+    fallbacks: dict[str, int]
+    steps: int
+    # None if the script came to an end of its own.
+    stopped_at: str | None
+    withheld: list[str]
+    notes: list[str]
+
+
+@dataclass
+class Record(Observations):
+    programs: list[dict[str, Any]]
+
+
+@dataclass
+class Findings(Observations):
+    slice: Slice
+    replicas: list[int]
+    failure: str | None
+    programs: list[Program]
+
+    @staticmethod
+    def merge(target: Slice, records: dict[int, Record], failure: str | None) -> "Findings":
+        """A count is that of the replica which has the highest."""
+        programs: dict[str, Program] = {}
+        for ordinal, record in records.items():
+            for own in (Program(**fields) for fields in record.programs):
+                known = programs.setdefault(_COMMENT.sub("", own.text), own)
+                known.runs = max(known.runs, own.runs)
+                known.other_bytes = max(known.other_bytes, own.other_bytes)
+                known.replicas = _union([known.replicas, [ordinal]])
+        each = records.values()
+        return Findings(
+            slice=target,
+            replicas=list(records),
+            failure=failure,
+            programs=list(programs.values()),
+            reads=_highest(record.reads for record in each),
+            recompilations=_union(record.recompilations for record in each),
+            differences=_highest(record.differences for record in each),
+            fallbacks=_highest(record.fallbacks for record in each),
+            steps=max((record.steps for record in each), default=0),
+            stopped_at=next((record.stopped_at for record in each if record.stopped_at), None),
+            withheld=_union(record.withheld for record in each),
+            notes=_union(record.notes for record in each),
+        )
+
+
+def _union(lists: Iterable[list[T]]) -> list[T]:
+    return list(dict.fromkeys(item for items in lists for item in items))
+
+
+def _highest(tables: Iterable[dict[str, int]]) -> dict[str, int]:
+    counts: dict[str, int] = {}
+    for table in tables:
+        counts |= {key: max(count, counts.get(key, 0)) for key, count in table.items()}
+    return counts

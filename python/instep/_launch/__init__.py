@@ -1,0 +1,1 @@
+"""Starts replicas as processes, forks or threads, and tells how they ended."""

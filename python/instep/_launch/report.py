@@ -1,0 +1,101 @@
+"""The summary with which `instep run --report` ends."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from instep._base.native import core
+from instep._runtime import job
+
+_MOST_CAUSES = 10
+# Set in a script under `--report`, for the replicas that it starts.
+_WANTED = "INSTEP_REPORT"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What one replica's device did."""
+
+    metrics: dict[str, Any]
+    # How many programs each line is to blame for, and what was new about the last.
+    causes: list[tuple[int, str, str]]
+    # How often each op ran on the CPU, by "op at line".
+    fallbacks: dict[str, int]
+    # How many steps were cut for each difference between replicas. Replica 0 keeps them.
+    differences: dict[str, int]
+
+    @staticmethod
+    def take() -> "Summary":
+        return Summary(
+            core.metrics(), core.compilation_causes(), core.fallback_lines(), core.differences()
+        )
+
+    def lines(self) -> list[str]:
+        counts = self.metrics
+        collectives = counts["collective_seconds"]
+        times = {
+            "tracing": counts["trace_seconds"],
+            "compiling": counts["compile_seconds"],
+            "compute": max(counts["execute_seconds"] - collectives, 0),
+            "collectives": collectives,
+            "waiting": counts["wait_seconds"],
+        }
+        causes = sorted(self.causes, key=lambda cause: -cause[0])
+        lines = [
+            f"executions: {counts['executions']}, with {counts['collectives']} collectives",
+            f"compilations: {counts['compilations']}",
+            *(f"  {count} for {line}: {what}" for count, line, what in causes[:_MOST_CAUSES]),
+        ]
+        if rest := causes[_MOST_CAUSES:]:
+            lines.append(f"  {sum(cause[0] for cause in rest)} for {len(rest)} other lines")
+        return [
+            *lines,
+            f"fallbacks: {sum(counts['fallbacks'].values())}",
+            *(f"  {count} of {op}" for op, count in self.fallbacks.items()),
+            *(f"steps cut: {count}, as {what}" for what, count in self.differences.items()),
+            "time: " + ", ".join(f"{name} {seconds:.2f} s" for name, seconds in times.items()),
+            f"peak memory: {counts['peak_memory_bytes'] / 2**20:.1f} MiB",
+        ]
+
+
+def describe(summaries: Sequence[Summary]) -> str:
+    return "\n".join(_titled(f"replica {i}", summary) for i, summary in enumerate(summaries))
+
+
+@contextlib.contextmanager
+def of_script() -> Iterator[None]:
+    """Asks for the reports of the replicas that a script starts, and prints its own if it fails."""
+    os.environ[_WANTED] = "1"
+    try:
+        yield
+    except BaseException:
+        _print(f"replica {job.ordinal()}")  # With no wait, since its peers may never come.
+        raise
+    core.wait()
+
+
+@contextlib.contextmanager
+def of_spawned_replica() -> Iterator[None]:
+    """Prints this replica's report, if the script that started it is under `--report`."""
+    if _WANTED not in os.environ:
+        yield
+        return
+    try:
+        yield
+        core.wait()
+    finally:
+        _print(f"spawned replica {job.ordinal()}")
+
+
+def _titled(title: str, summary: Summary) -> str:
+    is_idle = not summary.metrics["executions"] and not summary.fallbacks
+    lines = ["this process ran nothing on the device"] if is_idle else summary.lines()
+    return "\n  ".join([f"instep: report of {title}", *lines])
+
+
+def _print(title: str) -> None:
+    # One write, so that the replicas' reports do not mix.
+    sys.stderr.write(_titled(title, Summary.take()) + "\n")

@@ -1,0 +1,99 @@
+"""Starts replicas for a library that expects multiprocessing's ways: a fork, or a second import."""
+
+import contextlib
+import functools
+import multiprocessing
+import multiprocessing.spawn
+import multiprocessing.util
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from instep._base.pickling import pack, unpack
+from instep._launch import forks, processes, replica
+from instep._launch.function import check_job
+from instep._launch.outcome import results_of
+from instep._runtime import device_module, host_random, job, platforms, rehearsal
+
+T = TypeVar("T")
+
+_DEVICE_COUNT = "CPU_NUM_DEVICES"
+
+
+def granted_replicas() -> int | None:
+    """How many replicas this host is given, by a launcher, its hardware or CPU_NUM_DEVICES."""
+    if job.world_size() > 1:
+        return job.local_size()
+    if not platforms.is_settled() and (count := platforms.choose().device_count()):
+        return count
+    text = os.environ.get(_DEVICE_COUNT)
+    if text and not (text.isdecimal() and int(text) > 0):
+        raise ValueError(f"{_DEVICE_COUNT} must be a positive integer, not {text!r}.")
+    return int(text) if text else None
+
+
+def keep_first_copy() -> None:
+    """Ends the copies of a script under `instep run`, but for the first, which gets their cores."""
+    if os.environ.get(processes.ROLE) != "script" or job.world_size() == 1 or rehearsal.director:
+        return
+    if job.ordinal() != 0:
+        job.leave()
+        # An exception would run the script's handlers, which may remove what the first copy needs.
+        multiprocessing.util._exit_function()  # type: ignore[attr-defined]
+        replica.flush_output()
+        os._exit(0)
+    os.environ[_DEVICE_COUNT] = str(job.world_size())
+    job.go_on_alone()
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+
+
+def spawn(work: Callable[[], T], count: int, start_method: str) -> list[T]:
+    """Calls `work` on `count` new replicas, and returns the results by ordinal."""
+    if rehearsal.director:
+        rehearsal.director.become_replica(work, count)
+    _, platform = check_job(count, None)
+    if start_method not in multiprocessing.get_all_start_methods():
+        raise ValueError(f'start_method must be "spawn" or "fork", not {start_method!r}.')
+    orders = _after_import(work) if start_method != "fork" else None
+    if orders is None and forks.is_possible(platform):
+        return results_of(forks.run(work, count, platform))
+    return results_of(processes.run(orders or _as_if_forked(work), count, platform))
+
+
+def _after_import(work: Callable[[], Any]) -> bytes | None:
+    """None if importing the main script again could not supply the work, as in a notebook."""
+    if os.path.isfile(getattr(sys.modules["__main__"], "__file__", "")):
+        with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+            pickled = pickle.dumps(work)
+            method = multiprocessing.get_start_method(allow_none=True)
+            preparation = multiprocessing.spawn.get_preparation_data("replica")
+            multiprocessing.set_start_method(method, force=True)  # That call has chosen one.
+            preparation["authkey"] = bytes(preparation["authkey"])
+            return pickle.dumps(functools.partial(_prepare_and_run, preparation, pickled))
+    return None
+
+
+def _as_if_forked(work: Callable[[], Any]) -> bytes:
+    try:
+        pickled = pack(work, "xla")
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise RuntimeError(
+            "This process has used the xla device or run a backward pass, so it cannot fork, and "
+            f"the work cannot be copied to fresh replicas either: {error}. Start the replicas "
+            "before that use, or make that object inside them."
+        ) from error
+    # The key opens the queues of a multiprocessing.Manager, through which Lightning's results come.
+    preparation = {"authkey": bytes(multiprocessing.current_process().authkey)}
+    states = host_random.get_state(), device_module.get_rng_state()
+    return pickle.dumps(functools.partial(_prepare_and_run, preparation, pickled, states))
+
+
+def _prepare_and_run(preparation: dict[str, Any], work: bytes, random_states: Any = None) -> Any:
+    multiprocessing.spawn.prepare(preparation)
+    function = unpack(work)
+    if random_states:
+        host_random.set_state(random_states[0])
+        device_module.set_rng_state(random_states[1])
+    return function()

@@ -1,0 +1,1 @@
+"""`parallelize`, with a folder for each axis of the mesh."""

@@ -1,0 +1,1 @@
+"""The data axis: averaged gradients, sharded state and whole-batch norms."""

@@ -1,0 +1,47 @@
+"""When and what a parallel model's replicas compare, which catches drift of any cause."""
+
+from collections.abc import Hashable, Iterator
+
+from instep._parallel.models import Spread, named_saved_buffers, spreads
+from instep._runtime import job
+from instep._sharding.checksums import WEIGHT_CURE, Subject, check
+from instep._sharding.layout import layout_of
+
+# A check takes a fraction of a step, and this bounds the work that drift can spoil.
+_MOST_STEPS_BETWEEN_CHECKS = 1024
+
+_BUFFER_CURE = (
+    "Each updates it from its own batch, other than with a mean. Combine what goes into it, as "
+    "with instep.all_reduce, or register it with persistent=False if each is meant to have its own."
+)
+
+
+def is_due(count: int) -> bool:
+    return count & (count - 1) == 0 or count % _MOST_STEPS_BETWEEN_CHECKS == 0
+
+
+def weights_of(spread: Spread, owner: Hashable) -> Iterator[Subject]:
+    model = spread.model()
+    for name, parameter in model.named_parameters() if model is not None else ():
+        layout = layout_of(parameter)
+        if not layout or len(layout.split_over) < (spread.data.size > 1) + (spread.tensor.size > 1):
+            yield Subject(name, parameter, WEIGHT_CURE, layout and layout.pieces, owner)
+
+
+def buffers_of(spread: Spread, owner: Hashable) -> Iterator[Subject]:
+    model = spread.model()
+    for name, buffer in named_saved_buffers(model) if model is not None else ():
+        yield Subject(f"the buffer {name}", buffer, _BUFFER_CURE, spread.tensor.rank, owner)
+
+
+def check_after_epoch() -> None:
+    """For models that are updated by hand. Every replica calls it."""
+    if job.world_size() == 1:
+        return
+    subjects: list[Subject] = []
+    for spread in spreads():
+        if spread.unwatched_epochs is not None:
+            spread.unwatched_epochs += 1
+            if is_due(spread.unwatched_epochs):
+                subjects += weights_of(spread, spread.number)
+    check(subjects, "after an epoch")

@@ -1,0 +1,136 @@
+"""The models that are spread over a mesh: those given to `parallelize`, and their copies."""
+
+import math
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from instep._base.native import core
+from instep._parallel.data.reducer import Reducer, ReducerOfCopy, reducers_of
+from instep._runtime import job
+from instep._runtime.mesh import Mesh, group_along
+
+# Each module holds its mesh's axes under this name. It is plain data, so a pickle of the model
+# needs no Instep, and all modules hold one object, so their copies know each other.
+_MARK = "_instep_axes"
+
+
+class Spread:
+    """What Instep knows of one parallel model."""
+
+    def __init__(
+        self, model: nn.Module, mesh: Mesh, reducer: Reducer | None, is_copy: bool
+    ) -> None:
+        self.model = weakref.ref(model)
+        self.data, self.tensor = group_along(mesh, "data"), group_along(mesh, "tensor")
+        self.reducer = reducer
+        self.is_copy = is_copy
+        # The same on every replica, but for a copy.
+        self.number = 0 if is_copy else core.next_serial()
+        self.mark = vars(model)[_MARK]
+        self.device_index = core.current_index()
+        # By their ids, which they keep from being given to others.
+        self.parameters: dict[int, Tensor] = {}
+        # Those outside it that share its optimizer.
+        self.adopted: list[Tensor] = []
+        # Where the buffers lie that a forward pass may update or replace.
+        self._buffers: list[tuple[dict[str, Any], str]] = []
+        # The epochs that it has been through with no optimizer to watch it. None once one does.
+        self.unwatched_epochs: int | None = None if is_copy else 0
+
+    def include(self, module: nn.Module) -> None:
+        self.parameters |= {id(each): each for each in module.parameters(recurse=False)}
+        if not isinstance(module, _BatchNorm):  # Those use the whole batch already.
+            self._buffers += [(module._buffers, name) for name in _saved_buffers(module)]
+
+    def average_statistics(self) -> None:
+        if self._buffers and self.data.size > 1:
+            buffers = [x for table, name in self._buffers if (x := table.get(name)) is not None]
+            core.average_statistics(buffers, self.data.ordinals)
+
+
+_spreads: weakref.WeakKeyDictionary[nn.Module, Spread] = weakref.WeakKeyDictionary()
+_by_mark: weakref.WeakValueDictionary[int, Spread] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+_revision = 0
+
+
+def revision() -> int:
+    """It changes whenever a model becomes parallel, or stops being so."""
+    return _revision
+
+
+def note_change() -> None:
+    global _revision
+    with _lock:
+        _revision += 1
+
+
+def remember(model: nn.Module, mesh: Mesh, reducer: Reducer | None) -> None:
+    mark = dict(mesh.axes)
+    for module in model.modules():
+        vars(module)[_MARK] = mark
+    spread = Spread(model, mesh, reducer, is_copy=False)
+    for module in model.modules():
+        spread.include(module)
+    with _lock:
+        _spreads[model] = _by_mark[id(mark)] = spread
+    note_change()
+
+
+def forget(model: nn.Module) -> None:
+    with _lock:
+        for module in model.modules():
+            _spreads.pop(module, None)
+            vars(module).pop(_MARK, None)
+    note_change()
+
+
+def rejoin(module: nn.Module) -> None:
+    """A copy's modules come here one by one, each after its children."""
+    mark = vars(module).get(_MARK)
+    if mark is None or math.prod(mark.values()) != job.world_size():
+        return  # It was never parallel, or has left its job.
+    with _lock:
+        spread = _by_mark.get(id(mark))
+        if spread is None:
+            mesh = Mesh(**mark)
+            data = group_along(mesh, "data")
+            reducer = ReducerOfCopy(data) if data.size > 1 else None
+            spread = _by_mark[id(mark)] = Spread(module, mesh, reducer, is_copy=True)
+        if not spread.is_copy:
+            return  # A shallow copy, with the same parameters.
+        if (root := spread.model()) is None or any(root is each for each in module.modules()):
+            spread.model = weakref.ref(module)
+        _spreads[module] = spread
+    new = [each for each in module.parameters(recurse=False) if not reducers_of([each])]
+    spread.include(module)
+    if spread.reducer:
+        spread.reducer.take(new)
+
+
+def spreads() -> list[Spread]:
+    """This replica's, in the order of their making."""
+    with _lock:
+        found = dict.fromkeys(_spreads.values())
+    return [each for each in found if each.device_index == core.current_index()]
+
+
+def spreads_of(parameters: Iterable[Tensor]) -> list[Spread]:
+    ids = set(map(id, parameters))
+    return [spread for spread in spreads() if not ids.isdisjoint(spread.parameters)]
+
+
+def _saved_buffers(module: nn.Module) -> list[str]:
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def named_saved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in model.named_modules():
+        for name in _saved_buffers(module):
+            if (buffer := module._buffers[name]) is not None:
+                yield f"{prefix}.{name}".lstrip("."), buffer

@@ -1,0 +1,1 @@
+"""The tensor axis: plans, split layers and split sequences."""

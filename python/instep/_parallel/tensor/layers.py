@@ -1,0 +1,151 @@
+"""How one layer is split over a tensor group: its part of the weights, and its forward pass.
+
+These serve both the layers of `instep.nn` and a plain model's own, which keep their classes.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from instep._base.native import core
+from instep._parallel.gradients import watch_shards
+from instep._parallel.tensor.logits import SplitLogits
+from instep._runtime import job
+from instep._runtime.mesh import Group
+from instep._sharding.cutting import keep_share
+from instep._sharding.layout import layout_of, set_layout
+
+
+@dataclass
+class SplitLayer:
+    """Stands as the module's `forward`. It reads the weights anew at each call."""
+
+    module: Any
+    group: Group
+    # Under sequence parallelism, says which tokens the ranks hold.
+    tokens: Callable[[], core.Tokens] | None = None
+
+    def install(self) -> None:
+        self.cut_weights()
+        self.module.forward = self
+        watch_shards([self.module])
+
+    def cut_weights(self) -> None:
+        raise NotImplementedError
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SplitLayer":
+        """A copy of a Parameter would lose its layout."""
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        for parameter in self.module.parameters():
+            if layout := layout_of(parameter):
+                set_layout(copy.deepcopy(parameter, memo), layout)
+        watch_shards([twin.module])
+        return twin
+
+    def held_tokens(self) -> core.Tokens:
+        return self.tokens() if self.tokens else core.Tokens.ALL
+
+    def _matrix(self) -> Tensor:
+        weight: Tensor = self.module.weight
+        return weight.t() if output_dim(self.module) else weight
+
+
+@dataclass(kw_only=True)
+class Column(SplitLayer):
+    features: int
+    parts: int = 1
+    gathers: bool = False
+
+    def cut_weights(self) -> None:
+        cut(self.module.weight, output_dim(self.module), self.group, self.parts)
+        if self.module.bias is not None:
+            cut(self.module.bias, 0, self.group, self.parts)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = self._own_features(x, feeds_row=not self.gathers)
+        if self.gathers:
+            return core.gather_features(y, self.features, self.parts, self.group.ordinals)
+        return y
+
+    def _own_features(self, x: Tensor, feeds_row: bool) -> Tensor:
+        return core.column_linear(
+            x, self._matrix(), self.module.bias, self.held_tokens(), feeds_row, self.group.ordinals
+        )
+
+
+class Head(Column):
+    """Gives logits over a vocabulary."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        logits = SplitLogits.of(self._own_features(x, feeds_row=False), self.features, self.group)
+        return logits if self.module.training and logits.requires_grad else logits.whole()
+
+
+@dataclass(kw_only=True)
+class Row(SplitLayer):
+    scatters: bool = False
+
+    def cut_weights(self) -> None:
+        cut(self.module.weight, 1 - output_dim(self.module), self.group)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.scatters:
+            x = core.scatter_to_region(x, -1, self.group.ordinals)
+        return core.row_linear(
+            x, self._matrix(), self.module.bias, self.held_tokens(), self.group.ordinals
+        )
+
+
+class Embedding(SplitLayer):
+    def cut_weights(self) -> None:
+        cut(self.module.weight, 0, self.group)
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        table = self.module
+        return core.vocabulary_embedding(
+            ids, table.weight, table.num_embeddings, table.padding_idx, self.group.ordinals
+        )
+
+
+def install() -> None:
+    nn.modules.module.register_module_module_registration_hook(_refuse_late_adapter)
+    core.recognize_shards_by(_is_shard)
+
+
+def _refuse_late_adapter(_parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == "base_layer" and isinstance(getattr(child, "forward", None), SplitLayer):
+        raise ValueError("This layer is already split. Add adapters before parallelize.")
+
+
+def _is_shard(parameter: Tensor, ordinals: Sequence[int]) -> bool:
+    layout, members = layout_of(parameter), set(ordinals or range(job.world_size()))
+    return layout is not None and any(set(each.ordinals) == members for each in layout.split_over)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """A subclass with a forward pass of its own is not: splitting would replace that."""
+    return type(module).forward is nn.Linear.forward or output_dim(module) == 1
+
+
+def output_dim(module: nn.Module) -> int:
+    """Transformers' Conv1D is a linear layer whose weight is transposed."""
+    return int(type(module).__name__ == "Conv1D" and hasattr(module, "nf"))
+
+
+def check_divides(what: str, count: int, unit: str, group: Group) -> None:
+    if count % group.size:
+        sizes = ", ".join(str(size) for size in range(1, min(count, 64) + 1) if count % size == 0)
+        raise ValueError(
+            f"{what} has {count} {unit}, which do not divide among {group.size} replicas. "
+            f"Use a tensor size among {sizes}."
+        )
+
+
+def cut(parameter: Tensor, dim: int, group: Group, parts: int = 1) -> None:
+    if group.size > 1 and not layout_of(parameter):  # A tied weight is cut once.
+        # On the host, so that no replica's program differs from another's by an offset.
+        keep_share(parameter, dim, group, parts, on_host=True)

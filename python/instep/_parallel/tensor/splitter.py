@@ -1,0 +1,234 @@
+"""Applies a plan to a model."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from instep._base.native import core
+from instep._parallel.tensor.layers import (
+    Column,
+    Embedding,
+    Head,
+    Row,
+    SplitLayer,
+    check_divides,
+    is_linear,
+    output_dim,
+)
+from instep._parallel.tensor.plans import is_lora, styles_of
+from instep._parallel.tensor.reseeding import agree_if_seeded
+from instep._parallel.tensor.sequence import SequenceSplit
+from instep._runtime.mesh import Group
+from instep._sharding.layout import layout_of
+
+# What attention modules call their sizes. Counts and widths become this rank's.
+_HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "heads", "num_attention_heads")
+_SHARED_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads")
+_WIDTHS = ("split_size", "all_head_size")
+_HEAD_SIZES = ("head_dim", "head_size", "head_width", "attention_head_size")
+
+
+class Splitter:
+    """Making one checks the plan, and changes nothing."""
+
+    def __init__(
+        self, model: nn.Module, group: Group, plan: Mapping[str, str] | None, by_sequence: bool
+    ) -> None:
+        self._model, self._group = model, group
+        self._modules = dict(model.named_modules())
+        self._styles = styles_of(model, plan) if plan is not None or group.size > 1 else {}
+        self._by_sequence = by_sequence and group.size > 1
+        self._layers = {
+            name: self._layer(name, style)
+            for name, style in self._styles.items()
+            if style not in ("block", "whole_sequence")
+        }
+        self._attentions = [name for name in self._modules if self._check_heads(name)]
+        self._check_features()
+        self._check_ties()
+        self._check_own_layers()
+        if group.size > 1 and not self._layers and not any(map(layout_of, model.parameters())):
+            raise ValueError(
+                f"parallelize has no plan for a {type(model).__name__}, so the tensor axis would "
+                'split nothing. Pass one, such as plan={"*.up": "column", "*.down": "row"}.'
+            )
+        if self._by_sequence:
+            self._check_blocks()
+
+    def split(self) -> None:
+        for layer in self._layers.values():
+            layer.install()
+        for name in self._attentions:
+            module = self._modules[name]
+            for size, value in _sizes(module, _HEAD_COUNTS + _SHARED_HEAD_COUNTS + _WIDTHS).items():
+                setattr(module, size, value // self._group.size)
+        if self._by_sequence:
+            self._split_sequence()
+        for module in filter(is_lora, self._modules.values()):
+            _steer_adapter_dropout(module)
+        # Lightning's module, say, is not always what is called.
+        for name, module in self._modules.items():
+            if name.count(".") < 2 and any(map(layout_of, module.parameters())):
+                module.register_forward_pre_hook(functools.partial(agree_if_seeded, self._group))
+        # A pass that raised half way must not leave the ranks drawing apart.
+        self._model.register_forward_hook(
+            functools.partial(_draw_alike, self._group), always_call=True
+        )
+
+    def _layer(self, name: str, style: str) -> Column | Row | Embedding:
+        module: Any = self._modules[name]
+        if style == "vocabulary" and type(module).forward is nn.Embedding.forward:
+            if module.max_norm is not None or module.scale_grad_by_freq or module.sparse:
+                raise ValueError(
+                    f"parallelize cannot split {name}, which uses max_norm, scale_grad_by_freq or "
+                    "sparse. Turn that off, or leave it out of the plan."
+                )
+            return Embedding(module, self._group)
+        if not is_linear(module) or "weight" not in module._parameters:
+            raise TypeError(
+                f"parallelize: {name} is a {type(module).__name__}, but the style {style!r} needs "
+                'a plain Linear, or for "vocabulary" an Embedding. Leave it out of the plan.'
+            )
+        if isinstance(self._modules[name.rpartition(".")[0]], nn.MultiheadAttention):
+            raise TypeError(
+                f"parallelize cannot split {name}, since MultiheadAttention reads its weight and "
+                "never calls it. Leave it out of the plan."
+            )
+        if style.startswith("row"):
+            return Row(module, self._group, scatters=style == "row_scatter")
+        features = module.weight.size(output_dim(module))
+        if style == "vocabulary":
+            return Head(module, self._group, features=features, gathers=True)
+        parts = int(style.partition(":")[2] or 1)
+        if features % parts:
+            raise ValueError(f"plan: {name} has {features} outputs, not {parts} equal projections.")
+        gathers = style == "column_gather"
+        return Column(module, self._group, features=features, parts=parts, gathers=gathers)
+
+    def _check_heads(self, name: str) -> bool:
+        """Whether this module is an attention whose heads are split."""
+        module = self._modules[name]
+        projections = [
+            self._layers.get(f"{name}.{child}{'.base_layer' * is_lora(layer)}".lstrip("."))
+            for child, layer in module.named_children()
+            if is_linear(layer) or is_lora(layer)
+        ]
+        columns = [each for each in projections if isinstance(each, Column) and not each.gathers]
+        if not columns or projections[0] is not columns[0]:
+            return False
+        counts = list(_sizes(module, _HEAD_COUNTS + _SHARED_HEAD_COUNTS).values())
+        for size in _sizes(module, _HEAD_SIZES).values():
+            widths = [column.features // column.parts for column in columns]
+            counts += [width // size for width in widths if width % size == 0]
+        for count in sorted(counts):
+            unit = "heads" if count == max(counts) else "key/value heads"
+            check_divides(f"parallelize: {name or 'the model'}", count, unit, self._group)
+        return bool(counts)
+
+    def _check_features(self) -> None:
+        for name, layer in self._layers.items():
+            what = f"parallelize: {name}"
+            if isinstance(layer, Row):
+                features = layer.module.weight.size(1 - output_dim(layer.module))
+                check_divides(what, features, "input features", self._group)
+            elif isinstance(layer, Column) and not layer.gathers:
+                check_divides(what, layer.features // layer.parts, "output features", self._group)
+
+    def _check_ties(self) -> None:
+        cuts: dict[int, dict[str, tuple[int, int] | None]] = defaultdict(dict)
+        for name, module in self._modules.items():
+            if (weight := module._parameters.get("weight")) is not None:
+                layer = self._layers.get(name)
+                dim = output_dim(module) ^ isinstance(layer, Row)
+                cuts[id(weight)][name] = (dim, getattr(layer, "parts", 1)) if layer else None
+        for holders in cuts.values():
+            if len(set(holders.values())) > 1:
+                raise ValueError(
+                    f"plan: {' and '.join(holders)} share a weight, but would split it "
+                    "differently. Give them the same style."
+                )
+
+    def _check_own_layers(self) -> None:
+        """Those of instep.nn, which came split."""
+        for name, module in self._modules.items():
+            if not isinstance(layer := module.forward, SplitLayer):
+                continue
+            if name in self._layers:
+                raise ValueError(f"plan: {name} is already split. Leave it out of the plan.")
+            if layer.group != self._group:
+                raise ValueError(
+                    f"parallelize: {name} is split over replicas {list(layer.group.ordinals)}, "
+                    'which are not the tensor axis. Build it with group=mesh["tensor"].'
+                )
+
+    def _named(self, style: str) -> list[str]:
+        return [name for name in self._modules if self._styles.get(name) == style]
+
+    def _check_blocks(self) -> None:
+        blocks = self._named("block")
+        if not blocks:
+            raise ValueError(
+                "sequence_parallel needs to know the model's blocks. Add them to the plan, "
+                'as in {"layers.*": "block"}.'
+            )
+        for name, module in self._modules.items():
+            if not _is_within(name, blocks):
+                continue
+            if name.endswith(".crossattention"):
+                raise ValueError(f"sequence_parallel cannot split {name}. Turn it off.")
+            layer = self._layers.get(name, module.forward)
+            is_paired = isinstance(layer, Column | Row) and not (
+                layer.gathers if isinstance(layer, Column) else layer.scatters
+            )
+            if isinstance(layer, SplitLayer) and not is_paired:
+                raise ValueError(
+                    f'sequence_parallel: {name} is in a block, so it must be a plain "column" or '
+                    '"row".'
+                )
+
+    def _split_sequence(self) -> None:
+        stacks = defaultdict(list)
+        for name in self._named("block"):
+            stacks[name.rpartition(".")[0]].append(name)
+        gathering = self._named("whole_sequence")
+        for names in stacks.values():
+            blocks = [self._modules[name] for name in names]
+            sequence = SequenceSplit(blocks, self._group)
+            for name, module in self._modules.items():
+                if not _is_within(name, names):
+                    continue
+                if name in gathering:
+                    sequence.gather_for(module)
+                if isinstance(module.forward, SplitLayer):
+                    is_gathered = _is_within(name, gathering)
+                    tokens = core.Tokens.GATHERED if is_gathered else core.Tokens.OWN
+                    module.forward.tokens = sequence.tokens(tokens)
+
+
+def _sizes(module: nn.Module, names: tuple[str, ...]) -> dict[str, int]:
+    return {name: value for name in names if type(value := vars(module).get(name)) is int}
+
+
+def _is_within(name: str, ancestors: list[str]) -> bool:
+    return any(name.startswith(f"{ancestor}.") for ancestor in ancestors)
+
+
+def _draw_alike(group: Group, *_hook_arguments: Any) -> None:
+    core.draw_apart(False, group.ordinals)
+
+
+def _steer_adapter_dropout(lora: Any) -> None:
+    """It runs after the base layer, but on that layer's input."""
+    if isinstance(base := lora.base_layer.forward, Column | Row):
+        for dropout in lora.lora_dropout.values():
+            dropout.register_forward_pre_hook(functools.partial(_draw_for_input, base))
+
+
+def _draw_for_input(layer: Column | Row, *_hook_arguments: Any) -> None:
+    is_split = (
+        not layer.scatters if isinstance(layer, Row) else layer.held_tokens() == core.Tokens.OWN
+    )
+    core.draw_apart(is_split, layer.group.ordinals)

@@ -1,0 +1,1 @@
+"""Every change that Instep makes to another package. `table.py` lists those to functions."""

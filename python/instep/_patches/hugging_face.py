@@ -1,0 +1,35 @@
+"""What replaces the functions of Accelerate, and of the package that gives Transformers kernels."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from instep._parallel.data.reducer import reductions_of
+from instep._runtime.mesh import everyone
+from instep._sharding.comparison import equalize
+from instep._sharding.layout import layout_of
+
+
+def admit_xla(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """It checks only a device that is given by name. With no kernels for it, layers stay plain."""
+    if kwargs.get("device") == "xla":
+        kwargs["device"] = torch.device("xla")
+    return original(*args, **kwargs)
+
+
+def prepare_and_equalize(
+    original: Any,
+    accelerator: Any,
+    model: nn.Module,
+    device_placement: Any = None,
+    evaluation_mode: bool = False,
+) -> Any:
+    prepared = original(accelerator, model, device_placement, evaluation_mode)
+    if accelerator.distributed_type != "XLA" or accelerator.num_processes == 1 or evaluation_mode:
+        return prepared
+    parameters = list(prepared.parameters())
+    is_parallel = reductions_of(parameters) or any(map(layout_of, parameters))
+    if any(each.requires_grad for each in parameters) and not is_parallel:
+        equalize(prepared, everyone())
+    return prepared

@@ -1,0 +1,91 @@
+"""What replaces PyTorch's functions, for the device and for training on several replicas."""
+
+import multiprocessing
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from instep._base.native import core
+from instep._base.optimizers import parameters_of
+from instep._parallel import gradients, models
+from instep._runtime import device_module, job, rehearsal
+from instep._step.training import training_of
+
+
+def seed_xla_too(original: Any, seed: int) -> None:
+    original(seed)
+    device_module.manual_seed(seed)
+    if job.is_thread_replica() and job.world_size() > 1:
+        warnings.warn(
+            "Replicas that are threads share the CPU's generator, so what they draw on the CPU "
+            "differs from run to run. Draw on instep.device(), or pass a torch.Generator.",
+            stacklevel=5,
+        )
+
+
+def add_xla(original: Any) -> list[str]:
+    return [*original(), "xla"]
+
+
+def find_instep_for_openxla(original: Any, compiler_fn: Any) -> Any:
+    return original("instep" if compiler_fn == "openxla" else compiler_fn)
+
+
+def outlast_sigterm(original: Any) -> None:
+    original()
+    if (parent := multiprocessing.parent_process()) and parent.pid:
+        core.heed_sigterm_only_from(parent.pid)
+
+
+def rejoin_copy(original: Any, module: nn.Module, state: dict[str, Any]) -> None:
+    original(module, state)
+    models.rejoin(module)
+
+
+def adopt_parameters(original: Any, optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+    original(optimizer, param_group)
+    if rehearsal.director:
+        rehearsal.director.note_optimizer()
+    if not core.is_started():
+        return
+    if models.spreads():
+        training_of(optimizer).adopt()
+    if any(each.is_xla for each in optimizer.param_groups[-1]["params"]):
+        core.sync(False)  # Weights that are drawn on the device outlive a step that is refused.
+
+
+def norm_of_whole(
+    original: Any,
+    tensors: Tensor | Iterable[Tensor],
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Any:
+    tensors = _listed(tensors)
+    norm = gradients.norm_of_shards(tensors, float(norm_type))
+    if norm is None:
+        return original(tensors, norm_type, error_if_nonfinite, foreach)
+    return original(norm, 1, error_if_nonfinite)
+
+
+def clamp_averages(
+    original: Any, parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any
+) -> None:
+    parameters = _listed(parameters)
+    gradients.average_if_set_by_hand(parameters)
+    original(parameters, *args, **kwargs)
+
+
+def unscale_together(original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    parameters = parameters_of(optimizer)
+    gradients.average_if_set_by_hand(parameters)
+    overflows = original(scaler, optimizer, *args, **kwargs)
+    gradients.agree_on_overflow(parameters, overflows.values())
+    return overflows
+
+
+def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)

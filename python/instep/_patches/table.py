@@ -1,0 +1,194 @@
+"""Every function of another package that Instep replaces, for want of a hook, and why.
+
+tests/patches shows for each row that its target exists, and what goes wrong without it.
+"""
+
+from instep._patches import hugging_face, lightning, pytorch, rehearsed, serialization
+from instep._patches.patch import Patch
+
+_TRAINERS = "lightning.pytorch", "pytorch_lightning"
+_FABRICS = "lightning.fabric", "lightning_fabric"
+
+_NO_STORAGE = "PyTorch believes that an xla tensor has no storage, and would part its views."
+_NO_ADDRESS = "It goes through the storage's address, which on the device leads nowhere."
+
+# From `import instep` on.
+ALWAYS = [
+    Patch(
+        "torch.random:_seed_custom_device",
+        "seed",
+        pytorch.seed_xla_too,
+        "torch.manual_seed knows a fixed list of devices.",
+    ),
+    Patch(
+        "torch.optim.optimizer:_get_fused_kernels_supported_devices",
+        "",
+        pytorch.add_xla,
+        "fused=True is allowed on a fixed list of devices.",
+    ),
+    Patch(
+        "torch._dynamo.backends.registry:lookup_backend",
+        "compiler_fn",
+        pytorch.find_instep_for_openxla,
+        'PyTorch keeps the name "openxla" for a backend that ends the step at each graph.',
+    ),
+    Patch(
+        "torch.utils.data._utils.signal_handling:_set_worker_signal_handlers",
+        "",
+        pytorch.outlast_sigterm,
+        "A SIGTERM to the whole job would kill a loader's workers before the script could save.",
+    ),
+    Patch("torch:Tensor.__deepcopy__", "self memo", serialization.deepcopy, _NO_STORAGE),
+    Patch("torch:Tensor._reduce_ex_internal", "self proto", serialization.reduce, _NO_STORAGE),
+    Patch("torch:UntypedStorage.clone", "self", serialization.clone, _NO_ADDRESS),
+    Patch("torch:UntypedStorage._write_file", "", serialization.write_file, _NO_ADDRESS),
+    Patch("torch:UntypedStorage._set_from_file", "", serialization.set_from_file, _NO_ADDRESS),
+    Patch("torch:UntypedStorage.byteswap", "self dtype", serialization.byteswap, _NO_ADDRESS),
+    Patch(
+        "torch:UntypedStorage._new_shared",
+        "size device",
+        serialization.refuse_to_share,
+        "A loader's worker would collate device tensors into memory that is not shared.",
+    ),
+    Patch(
+        "torch.nn:Module.__setstate__",
+        "self state",
+        pytorch.rejoin_copy,
+        "A copy of a parallel model loses the hooks that average its gradients.",
+    ),
+    Patch(
+        "torch.optim:Optimizer.add_param_group",
+        "self param_group",
+        pytorch.adopt_parameters,
+        "A parameter beside the model must be averaged before clipping, which precedes the step.",
+    ),
+    Patch(
+        "torch.nn.utils.clip_grad:_get_total_norm",
+        "tensors norm_type error_if_nonfinite foreach",
+        pytorch.norm_of_whole,
+        "It would take the norm of one replica's shards, or of its own batch's gradients.",
+    ),
+    Patch(
+        "torch.nn.utils.clip_grad:clip_grad_value_",
+        "parameters",
+        pytorch.clamp_averages,
+        "It would clamp gradients that were set by hand before they are averaged.",
+    ),
+    Patch(
+        "torch.amp:GradScaler._unscale_grads_",
+        "self optimizer",
+        pytorch.unscale_together,
+        "Only the replica whose shard overflowed would skip the step.",
+    ),
+    Patch(
+        "kernels:kernelize",
+        "device",
+        hugging_face.admit_xla,
+        "A pretrained model calls it at each train() and eval(), and it refuses unknown devices.",
+    ),
+    Patch(
+        "accelerate.accelerator:Accelerator.prepare_model",
+        "self model device_placement evaluation_mode",
+        hugging_face.prepare_and_equalize,
+        "It leaves equal first weights to DistributedDataParallel, which it does not use on XLA.",
+    ),
+    *(
+        Patch(
+            f"{package}.strategies.single_xla:SingleDeviceXLAStrategy.optimizer_step",
+            "self optimizer",
+            lightning.step_alone,
+            "Under devices=[k] it averages gradients too, counting on a job of one replica.",
+        )
+        for package in _TRAINERS + _FABRICS
+    ),
+]
+
+# From `import instep.lightning` on.
+FOR_THE_STRATEGY = [
+    Patch(
+        "lightning.pytorch.trainer.connectors.signal_connector:_SignalConnector._sigterm_notifier_fn",
+        "self",
+        lightning.note_sigterm,
+        "It makes a collective inside the signal's handler, in the middle of a step.",
+    ),
+    Patch(
+        "lightning.pytorch.loops.training_epoch_loop:_TrainingEpochLoop._broadcast_sigterm_tensor",
+        "self",
+        lightning.agree_on_sigterm,
+        "It hears only of the first replica's signal, so the others would stop at other batches.",
+    ),
+]
+
+# These gather a whole model, write several files or upload them.
+_SAVES = [
+    "accelerate.accelerator:Accelerator.save_model",
+    "accelerate.accelerator:Accelerator.save_state",
+    "peft.peft_model:PeftModel.save_pretrained",
+    "torch.distributed.checkpoint.state_dict_saver:save",
+    "transformers.configuration_utils:PreTrainedConfig.save_pretrained",
+    "transformers.modeling_utils:PreTrainedModel.save_pretrained",
+    "transformers.processing_utils:ProcessorMixin.save_pretrained",
+    "transformers.tokenization_utils_base:PreTrainedTokenizerBase.save_pretrained",
+    "transformers.trainer:Trainer._save_checkpoint",
+    "transformers.trainer:Trainer.push_to_hub",
+    "transformers.trainer:Trainer.save_model",
+    "transformers.utils.hub:PushToHubMixin.push_to_hub",
+    *(f"{package}.fabric:Fabric.save" for package in _FABRICS),
+    *(f"{package}.trainer.trainer:Trainer.save_checkpoint" for package in _TRAINERS),
+]
+# With the parameter that holds a path.
+_WRITERS = {
+    "torch.serialization:save": "f",
+    "torch.jit._script:RecursiveScriptModule.save": "f",
+    "safetensors.numpy:save_file": "filename",
+    "safetensors.torch:save_file": "filename",
+    "torch.utils.tensorboard.writer:FileWriter.__init__": "log_dir",
+    **{f"{each}.loggers.csv_logs:CSVLogger.__init__": "root_dir" for each in _FABRICS},
+    **{f"{each}.loggers.tensorboard:TensorBoardLogger.__init__": "root_dir" for each in _FABRICS},
+    **{f"{each}.loggers.csv_logs:CSVLogger.__init__": "save_dir" for each in _TRAINERS},
+}
+_READERS = {
+    "torch.serialization:load": "f",
+    "torch.jit._serialization:load": "f",
+    "safetensors.numpy:load_file": "filename",
+    "safetensors.torch:load_file": "filename",
+}
+
+# In a replica of `instep check`.
+IN_A_CHECK = [
+    *(
+        Patch(target, "", rehearsed.withheld(target), "It would save placeholders.")
+        for target in _SAVES
+    ),
+    *(
+        Patch(
+            target,
+            path,
+            rehearsed.writing_elsewhere(path),
+            "It writes from native code, or before any step, so guarding `open` is not enough.",
+        )
+        for target, path in _WRITERS.items()
+    ),
+    *(
+        Patch(target, path, rehearsed.reading_from_there(path), "It must find what was withheld.")
+        for target, path in _READERS.items()
+    ),
+    Patch(
+        "torch.distributed.rendezvous:_rendezvous_helper",
+        "url",
+        rehearsed.meet_in_file,
+        "The TCP store asks a name server about its clients, and waits for absent replicas.",
+    ),
+    Patch(
+        "torch.distributed.distributed_c10d:_new_process_group_helper",
+        "backend",
+        rehearsed.without_gloo,
+        "Gloo opens sockets, and waits for absent replicas.",
+    ),
+    Patch(
+        "torch.autograd:backward",
+        "tensors",
+        rehearsed.note_backward,
+        "In a script that has no optimizer, only backward passes tell its steps apart.",
+    ),
+]

@@ -1,0 +1,66 @@
+"""Replicas arranged along named axes."""
+
+import math
+from dataclasses import dataclass
+
+from instep._runtime import job
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some replicas, by their ordinals in the order of their ranks."""
+
+    ordinals: tuple[int, ...]
+    rank: int
+
+    @property
+    def size(self) -> int:
+        return len(self.ordinals)
+
+
+class Mesh:
+    """All the job's replicas as a grid, such as `Mesh(data=2, tensor=2)`.
+
+    The last axis varies fastest. `mesh["data"]` is the group of replicas that differ from this one
+    along that axis alone.
+    """
+
+    def __init__(self, **axes: int) -> None:
+        for name, size in axes.items():
+            if not isinstance(size, int) or size < 1:
+                raise ValueError(f"Mesh: {name} must be a positive integer, not {size!r}.")
+        self.axes = dict(axes)
+        places, replicas = math.prod(axes.values()), job.world_size()
+        if places != replicas:
+            raise ValueError(
+                f"{self} has {places} places, but the job has {replicas} "
+                f"replica{'s' * (replicas != 1)}. Start it with `instep run --replicas {places}`, "
+                "or size the mesh with instep.world_size()."
+            )
+
+    def __getitem__(self, axis: str) -> Group:
+        own = next(group for group in self.groups_along(axis) if job.ordinal() in group)
+        return Group(tuple(own), own.index(job.ordinal()))
+
+    def groups_along(self, axis: str) -> list[list[int]]:
+        """Every replica's group, as ordinals."""
+        if axis not in self.axes:
+            raise KeyError(f"{self} has no axis {axis!r}.")
+        sizes, size = list(self.axes.values()), self.axes[axis]
+        stride = math.prod(sizes[list(self.axes).index(axis) + 1 :])
+        firsts = (each for each in range(math.prod(sizes)) if each // stride % size == 0)
+        return [list(range(first, first + size * stride, stride)) for first in firsts]
+
+    def __repr__(self) -> str:
+        return f"Mesh({', '.join(f'{name}={size}' for name, size in self.axes.items())})"
+
+
+def everyone() -> Group:
+    return Group(tuple(range(job.world_size())), job.ordinal())
+
+
+def group_along(mesh: Mesh, axis: str) -> Group:
+    """An axis that a mesh lacks has size 1."""
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"Expected an instep.Mesh, such as Mesh(data=2), not {mesh!r}.")
+    return mesh[axis] if axis in mesh.axes else Group((job.ordinal(),), 0)

@@ -1,0 +1,136 @@
+"""Cloud TPUs, through libtpu, which learns its share of a slice from the environment."""
+
+import contextlib
+import math
+import os
+import socket
+from pathlib import Path
+
+from instep._runtime.platforms.place import Options, Place
+
+VISIBLE = "TPU_VISIBLE_CHIPS"
+ABSENT = "but this host has no TPU. `instep check --tpu` compiles for one without it."
+
+_PCI_BUS = Path("/sys/bus/pci/devices")
+_VENDOR = "0x1ae0"
+# On the PCI bus: v2 and v3, v4, v5p, v5e, v6e, 7x.
+_CHIPS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
+# How that many of a host's chips lie.
+_BOUNDS = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
+
+# The process that has taken its chips.
+_holder: int | None = None
+
+
+def count() -> int:
+    return len(_visible_chips())
+
+
+def refuse_if_held() -> None:
+    if _holder == os.getpid():
+        raise RuntimeError(
+            "This process has used the TPU, and only one process can hold a chip. Launch before "
+            "the first use of the device, or with threads=True."
+        )
+
+
+def prepare(place: Place | None) -> Options:
+    """Sets the variables that libtpu reads when it is loaded."""
+    global _holder
+    if _holder != os.getpid():
+        os.environ.update(_among_peers(place) if place else _alone())
+        if not _attached_chips():
+            os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # This is no machine of the cloud's.
+        # torch_xla, which also runs a process for each chip, has seen this barrier hang.
+        barrier, flags = "--xla_tpu_use_enhanced_launch_barrier", os.getenv("LIBTPU_INIT_ARGS", "")
+        if barrier not in flags:
+            os.environ["LIBTPU_INIT_ARGS"] = f"{flags} {barrier}=false".strip()
+        _holder = os.getpid()
+    return {}
+
+
+def _alone() -> dict[str, str]:
+    """It gets all of the host's chips, for threads, and waits for no other host."""
+    chips = _visible_chips()
+    return {
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": _spelled(_host_bounds(len(chips))),
+        VISIBLE: ",".join(chips),
+    }
+
+
+def _among_peers(place: Place) -> dict[str, str]:
+    chips = _visible_chips()
+    bounds = _process_bounds(place)
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        port = probe.getsockname()[1]
+        host = "localhost" if place.local_size == place.size else place.address()
+        # The port stays taken until all have chosen theirs.
+        addresses = place.gather("tpu", f"{host}:{port}")
+    return {
+        "TPU_PROCESS_BOUNDS": _spelled(bounds),
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
+        VISIBLE: chips[place.local_ordinal % len(chips)],
+        "TPU_PROCESS_ADDRESSES": ",".join(addresses),
+        "TPU_PROCESS_PORT": str(port),
+        "CLOUD_TPU_TASK_ID": str(place.ordinal),
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+
+
+def _process_bounds(place: Place) -> tuple[int, ...]:
+    """How the job's chips lie."""
+    bounds = _read_bounds("TPU_PROCESS_BOUNDS")
+    if not bounds:
+        hosts = _read_bounds("TPU_HOST_BOUNDS") if place.local_size < place.size else (1, 1, 1)
+        if not hosts:
+            raise ValueError(
+                "A job on several TPU hosts needs the slice's shape. Set TPU_PROCESS_BOUNDS on "
+                "each, such as 4,4,1 for a 4x4 slice."
+            )
+        bounds = tuple(a * b for a, b in zip(hosts, _host_bounds(place.local_size), strict=True))
+    if math.prod(bounds) != place.size:
+        raise ValueError(
+            f"The TPU slice is {_spelled(bounds)}, which is {math.prod(bounds)} chips, but the job "
+            f"has {place.size} replicas. Start one for each chip, or correct TPU_PROCESS_BOUNDS."
+        )
+    return bounds
+
+
+def _host_bounds(chips: int) -> tuple[int, ...]:
+    whole = _read_bounds("TPU_CHIPS_PER_HOST_BOUNDS")
+    if whole and math.prod(whole) == chips:
+        return whole
+    if chips not in _BOUNDS:
+        raise ValueError(f"A host's TPU chips can be used 1, 2, 4 or 8 at a time, not {chips}.")
+    return _BOUNDS[chips]
+
+
+def _read_bounds(name: str) -> tuple[int, ...] | None:
+    if not (words := os.environ.get(name)):
+        return None
+    sizes = words.split(",")
+    if len(sizes) != 3 or not all(size.isdecimal() for size in sizes):
+        raise ValueError(f"{name} must be three sizes, such as 2,2,1, not {words!r}.")
+    return tuple(map(int, sizes))
+
+
+def _spelled(bounds: tuple[int, ...]) -> str:
+    return ",".join(map(str, bounds))
+
+
+def _visible_chips() -> list[str]:
+    chosen = os.environ.get(VISIBLE)
+    return chosen.split(",") if chosen else [str(chip) for chip in range(_attached_chips())]
+
+
+def _attached_chips() -> int:
+    """A 7x chip is two functions of one PCI device, such as 0000:00:04.0 and 0000:00:04.1."""
+    found = set()
+    for device in _PCI_BUS.glob("*"):
+        with contextlib.suppress(OSError):
+            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "device"))
+            if vendor == _VENDOR and kind in _CHIPS:
+                found.add(device.stem)
+    return len(found)

@@ -1,0 +1,44 @@
+"""The points at which `instep check` steps in, in a replica that plays a part of a TPU slice."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, Protocol
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+class Director(Protocol):
+    def become_replica(self, work: Callable[[], Any], count: int | None) -> NoReturn:
+        """In place of a launch of `count` replicas."""
+
+    def new_store(self) -> dist.Store:
+        """In place of one that would open a socket."""
+
+    def note_optimizer(self) -> None: ...
+
+    def note_backward(self) -> None: ...
+
+    def note_step(self, optimizer: object, ends_step: bool) -> None:
+        """It ends the process after the last one."""
+
+    def could_hold(self, parameters: Iterable[Tensor]) -> bool:
+        """If a chip could not, making their optimizer state on the host would only take time."""
+
+    def withhold(self, name: str) -> None:
+        """In place of a save."""
+
+    def for_writing(self, path: Any) -> Any:
+        """Where a file goes that a library writes from native code."""
+
+    def for_reading(self, path: Any) -> Any:
+        """Where such a file went."""
+
+    def loading_of(
+        self, model: nn.Module, weights: str | os.PathLike[str] | None
+    ) -> Callable[[], None] | None:
+        """In place of `pretrained.loading_of`."""
+
+
+# None outside a check.
+director: Director | None = None

@@ -1,0 +1,69 @@
+"""Which part of a whole tensor a replica holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from instep._runtime.mesh import Group
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A box of the whole tensor, and where it lies in the local one."""
+
+    start: tuple[int, ...]
+    local_start: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Of a sharded parameter, its gradient, and optimizer state of its shape.
+
+    Local elements that are in no piece are padding, and are zero.
+    """
+
+    whole_shape: tuple[int, ...]
+    pieces: tuple[Piece, ...]
+    # The groups whose members hold different pieces. Other replicas hold copies.
+    split_over: tuple[Group, ...]
+    # The one of them that is along the data axis. Checkpoints compare the other fields' text.
+    data: Group | None = field(default=None, repr=False)
+
+
+def layout_of(parameter: Tensor) -> Layout | None:
+    """None for a tensor that every replica holds whole."""
+    return getattr(parameter, "_instep_layout", None)
+
+
+def set_layout(parameter: Tensor, layout: Layout) -> None:
+    parameter._instep_layout = layout  # type: ignore[attr-defined]
+
+
+def all_of(shape: Sequence[int]) -> Layout:
+    """The layout of a tensor that is held whole."""
+    origin = (0,) * len(shape)
+    return Layout(tuple(shape), (Piece(origin, origin, tuple(shape)),), ())
+
+
+def layout_or_whole(tensor: Tensor) -> Layout:
+    return layout_of(tensor) or all_of(tensor.shape)
+
+
+def box(start: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
+
+
+def overlap(piece: Piece, start: Sequence[int], shape: Sequence[int]) -> Piece | None:
+    """The part of `piece` that lies in a box of the whole tensor."""
+    first = tuple(map(max, piece.start, start))
+    ends = (
+        min(a.stop, b.stop)
+        for a, b in zip(box(piece.start, piece.shape), box(start, shape), strict=True)
+    )
+    sizes = tuple(end - at for at, end in zip(first, ends, strict=True))
+    if any(size <= 0 for size in sizes):
+        return None
+    shifts = zip(piece.local_start, first, piece.start, strict=True)
+    return Piece(first, tuple(local + at - old for local, at, old in shifts), sizes)

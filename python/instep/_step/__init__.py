@@ -1,0 +1,1 @@
+"""Where a step ends, and how `torch.compile` shortens its recording."""

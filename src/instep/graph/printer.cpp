@@ -1,0 +1,201 @@
+#include "instep/graph/printer.h"
+
+#include <algorithm>
+#include <cctype>
+#include <unordered_map>
+
+namespace instep::graph {
+namespace {
+
+using hlo::DType;
+using hlo::Type;
+
+std::string first_name(int64_t array) { return "%a" + std::to_string(array); }
+
+// Users' file names go into comments, which a line break would end.
+std::string printable(std::string words) {
+  std::ranges::replace_if(words, [](unsigned char c) { return std::iscntrl(c) != 0; }, '?');
+  return words;
+}
+
+class Printer {
+ public:
+  explicit Printer(const Program& program) : program_(program), arrays_(program.inputs) {}
+
+  std::string module(const Barriers& barriers, const std::vector<Line>& lines) {
+    for (size_t buffer = 0; buffer < kNumberDTypes.size(); ++buffer) {
+      if (program_.number_counts[buffer] > 0 && is_float(kNumberDTypes[buffer])) {
+        zeros_[buffer] = next_number(buffer);
+      }
+    }
+    if (program_.has_effects) {
+      token_ = fresh_name();
+      body_ += text("  ", token_, " = stablehlo.create_token : !stablehlo.token\n");
+    }
+    for (size_t i = 0; i < program_.calls.size(); ++i) {
+      if (i < lines.size() && lines[i]) body_ += "  // " + printable(*lines[i]) + "\n";
+      call(*program_.calls[i]);
+      if (i < barriers.size() && !barriers[i].empty()) barrier(barriers[i]);
+    }
+    std::vector<std::string> names;
+    std::vector<Type> types;
+    for (const Program::Output& output : program_.outputs) {
+      names.push_back(array_name(output.array));
+      types.push_back(arrays_[output.array]);
+    }
+    if (program_.check_count > 0) {
+      types.push_back({DType::kI64, {std::ssize(verdicts_)}});
+      names.push_back(emit("stablehlo.concatenate", verdicts_, "{dimension = 0 : i64}",
+                           std::vector(verdicts_.size(), Type{DType::kI64, {1}}), types.back()));
+    }
+    return text("module @step {\n", functions_, "func.func public @main(", parameters(), ") -> (",
+                join(types), ") {\n", body_, "  \"func.return\"(", join(names), ") : (",
+                join(types), ") -> ()\n}\n}\n");
+  }
+
+ private:
+  std::string fresh_name() { return "%t" + std::to_string(temporaries_++); }
+
+  std::string array_name(int64_t array) const {
+    const auto found = renamed_.find(array);
+    return found != renamed_.end() ? found->second : first_name(array);
+  }
+
+  void barrier(const std::vector<int>& arrays) {
+    const std::string operands = join(arrays, ", ", [&](int i) { return array_name(i); });
+    const std::string types = join(arrays, ", ", [&](int i) { return text(arrays_[i]); });
+    const std::string results =
+        join(arrays, ", ", [&](int i) { return renamed_[i] = fresh_name(); });
+    body_ +=
+        text("  ", results, " = stablehlo.optimization_barrier ", operands, " : ", types, "\n");
+  }
+
+  Type number_buffer(size_t buffer) const {
+    return {kNumberDTypes[buffer], {program_.number_counts[buffer]}};
+  }
+
+  std::string parameters() const {
+    std::vector<std::string> declarations;
+    for (int64_t i = 0; i < std::ssize(program_.inputs); ++i) {
+      declarations.push_back(text(first_name(i), ": ", program_.inputs[i]));
+    }
+    for (size_t i = 0; i < program_.outputs.size(); ++i) {
+      const int donor = program_.outputs[i].donor;
+      if (donor >= 0) declarations[donor] += text(" {tf.aliasing_output = ", i, " : i32}");
+    }
+    for (size_t buffer = 0; buffer < kNumberDTypes.size(); ++buffer) {
+      if (program_.number_counts[buffer] == 0) continue;
+      declarations.push_back(text("%numbers", buffer, ": ", number_buffer(buffer)));
+    }
+    return join(declarations);
+  }
+
+  std::string emit(std::string_view op, const std::vector<std::string>& operands,
+                   std::string_view attributes, const std::vector<Type>& types,
+                   const Type& result) {
+    std::string name = fresh_name();
+    body_ += text("  ", name, " = \"", op, "\"(", join(operands), ") ", attributes, " : (",
+                  join(types), ") -> ", result, "\n");
+    return name;
+  }
+
+  std::string next_number(size_t buffer) {
+    const int64_t place = numbers_taken_[buffer]++;
+    const Type one{kNumberDTypes[buffer], {1}};
+    const std::string sliced =
+        emit("stablehlo.slice", {text("%numbers", buffer)},
+             text("{start_indices = array<i64: ", place,
+                  ">, limit_indices = array<i64: ", place + 1, ">, strides = array<i64: 1>}"),
+             {number_buffer(buffer)}, one);
+    return emit("stablehlo.reshape", {sliced}, "", {one}, {.dtype = one.dtype});
+  }
+
+  const std::string& function_for(const Fragment& fragment) {
+    const auto [entry, is_new] = function_names_.try_emplace(fragment.id);
+    if (is_new) {
+      std::string name = fragment.op;
+      std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
+      entry->second = text("@", name, "_", function_names_.size());
+      functions_ += "func.func private " + entry->second + fragment.definition;
+    }
+    return entry->second;
+  }
+
+  std::string argument(const Parameter& parameter) {
+    switch (parameter.kind) {
+      case Parameter::Kind::kArray:
+        return array_name(program_.wiring[wires_taken_++]);
+      case Parameter::Kind::kNumber:
+        return next_number(number_buffer_of(parameter.type.dtype));
+      case Parameter::Kind::kNegativeZero:
+        return zeros_[number_buffer_of(parameter.type.dtype)];
+      case Parameter::Kind::kToken:
+        break;
+    }
+    return token_;
+  }
+
+  // Stops the program if a check has failed, before a peer gets anything that came of it.
+  void guard() {
+    const std::vector fresh(verdicts_.begin() + guarded_, verdicts_.end());
+    const Type all{DType::kI64, {std::ssize(fresh)}};
+    const std::string joined = emit("stablehlo.concatenate", fresh, "{dimension = 0 : i64}",
+                                    std::vector(fresh.size(), Type{DType::kI64, {1}}), all);
+    token_ = emit("stablehlo.custom_call", {token_, joined},
+                  text("{call_target_name = \"instep.guard\", api_version = 4 : i32, ",
+                       "has_side_effect = true, backend_config = {first = ", guarded_, " : i64}}"),
+                  {hlo::kTokenType, all}, hlo::kTokenType);
+    guarded_ = std::ssize(verdicts_);
+  }
+
+  void call(const Fragment& fragment) {
+    // An accelerator's program cannot stop, so after meetings the hosts compare their verdicts.
+    if (fragment.has_effect && !fragment.meeting && guarded_ < std::ssize(verdicts_)) guard();
+    std::vector<std::string> arguments;
+    std::vector<Type> argument_types;
+    for (const Parameter& parameter : fragment.parameters) {
+      arguments.push_back(argument(parameter));
+      argument_types.push_back(parameter.type);
+    }
+    std::vector<std::string> results;
+    std::vector<Type> result_types = fragment.results;
+    for (const Type& type : fragment.results) {
+      results.push_back(array_name(std::ssize(arrays_)));
+      arrays_.push_back(type);
+    }
+    for (size_t i = 0; i < fragment.checks.size(); ++i) {
+      results.push_back(verdicts_.emplace_back(fresh_name()));
+      result_types.push_back({DType::kI64, {1}});
+    }
+    if (fragment.has_effect) {
+      results.push_back(token_ = fresh_name());
+      result_types.push_back(hlo::kTokenType);
+    }
+    body_ +=
+        text("  ", join(results), " = func.call ", function_for(fragment), "(", join(arguments),
+             ") : (", join(argument_types), ") -> (", join(result_types), ")\n");
+  }
+
+  const Program& program_;
+  std::vector<Type> arrays_;
+  std::unordered_map<int64_t, std::string> function_names_;
+  // The arrays that have passed a barrier.
+  std::unordered_map<int64_t, std::string> renamed_;
+  std::string functions_;
+  std::string body_;
+  std::string token_;
+  std::vector<std::string> verdicts_;
+  std::array<std::string, kNumberDTypes.size()> zeros_;
+  std::array<int64_t, kNumberDTypes.size()> numbers_taken_{};
+  int64_t guarded_ = 0;
+  size_t wires_taken_ = 0;
+  int temporaries_ = 0;
+};
+
+}  // namespace
+
+std::string print(const Program& program, const Barriers& barriers, bool with_lines) {
+  return Printer(program).module(barriers, with_lines ? program.lines : std::vector<Line>{});
+}
+
+}  // namespace instep::graph

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "instep/graph/program.h"
+
+namespace instep::graph {
+
+// For each call, the arrays to pass through one optimization barrier after it. Or empty, for none.
+using Barriers = std::vector<std::vector<int>>;
+
+// The StableHLO module. It takes the inputs, then the buffers of numbers. It returns the outputs,
+// then a vector of the checks' verdicts if there are any. The user's lines become comments.
+std::string print(const Program& program, const Barriers& barriers, bool with_lines);
+
+}  // namespace instep::graph

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <unordered_map>
+
+#include "instep/graph/step.h"
+#include "instep/target/target.h"
+
+namespace instep::runtime {
+
+// A program's place in the cache, filled by the first stream that needs it.
+class Compiled {
+ public:
+  bool is_built() const { return is_built_; }
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): value() throws where there is none.
+  const pjrt::Executable& executable() const { return executable_.value(); }
+
+  // Whether its latest run was short enough for Pacer to make bursts of such steps.
+  std::atomic<bool> is_brief = false;
+  std::atomic<bool> has_run = false;
+
+ private:
+  friend class Engine;
+  std::mutex mutex_;
+  std::optional<pjrt::Executable> executable_;
+  std::atomic<bool> is_built_ = false;
+  // Keeps their ids from changing while this entry is known by them.
+  std::vector<graph::FragmentPtr> fragments_;
+};
+
+// What holds arrays and runs programs, and the programs that it has met. Replicas that are threads
+// share one, and each has a place on it.
+class Engine {
+ public:
+  struct Lookup {
+    std::shared_ptr<Compiled> compiled;
+    bool is_new;
+  };
+
+  // In bytes, beside what is on the device already.
+  struct Shortage {
+    int64_t needed;
+    int64_t available;
+  };
+
+  // A step that needs less is not worth asking about.
+  static constexpr int64_t kLargeStepBytes = int64_t{256} << 20U;
+
+  explicit Engine(const target::Target& target) : target_(target) {}
+  virtual ~Engine() = default;
+
+  // Quick: it makes no text and compiles nothing.
+  Lookup look_up(const graph::Program& program);
+  // Makes the program ready to run, unless that has been done.
+  void build(Compiled& compiled, const graph::Program& program);
+
+  const target::Target& target() const { return target_; }
+  // One step runs while the next waits, so the device is never idle. Pacer allows more in bursts.
+  virtual uint64_t steps_in_flight() const { return 2; }
+
+  // `data` is row-major, and free again on return.
+  virtual std::shared_ptr<graph::Outcome> upload(int place, const hlo::Type& type,
+                                                 const void* data) = 0;
+  // Copies bytes [offset, offset + size) of a value that has been computed.
+  virtual void read(const graph::Value& value, size_t offset, std::span<std::byte> destination) = 0;
+  virtual void copy(int place, const hlo::Type& type, const graph::Outcome& from,
+                    graph::Outcome& to) = 0;
+  // For a step that has been built. Nothing unless it is known not to fit.
+  virtual std::optional<Shortage> shortage_for(int /*place*/, const graph::Step& /*step*/) const {
+    return {};
+  }
+  // Runs a step that has been built, and fills in those of its outputs that something else still
+  // holds. Returns its checks' verdicts.
+  virtual std::vector<int64_t> run(int place, const graph::Step& step) = 0;
+
+ private:
+  virtual std::optional<pjrt::Executable> compile(const graph::Program& program) = 0;
+
+  target::Target target_;
+  std::mutex mutex_;
+  using Recent = std::list<std::pair<const Key*, std::shared_ptr<Compiled>>>;
+  Recent recent_;  // The latest to be used comes first.
+  std::unordered_map<Key, Recent::iterator, KeyHash> places_;
+};
+
+}  // namespace instep::runtime

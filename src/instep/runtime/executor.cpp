@@ -1,0 +1,330 @@
+#include "instep/runtime/executor.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include <c10/util/Exception.h>
+
+#include "instep/advice/advisor.h"
+#include "instep/advice/dump.h"
+#include "instep/base/cores.h"
+#include "instep/graph/checks.h"
+#include "instep/graph/split.h"
+
+namespace instep::runtime {
+namespace {
+
+void refuse_after_fork() {
+  TORCH_CHECK(!forked(),
+              "The xla device cannot be used in a process that was forked after its first use. "
+              "Keep a DataLoader's dataset on the CPU, and start replicas with instep.launch.");
+}
+
+std::exception_ptr explain(const pjrt::Error& error, const graph::Program& program) {
+  if (const auto failed = graph::FailedCheck::named_in(error.what()))
+    return failed->error_in(program);
+  try {
+    TORCH_CHECK_WITH(OutOfMemoryError, error.code() != PJRT_Error_Code_RESOURCE_EXHAUSTED,
+                     "A step ran out of memory on the xla device: ", error.what(),
+                     " Use a smaller batch or activation checkpointing.");
+    TORCH_CHECK(false, "A step failed on the xla device: ", error.what());
+  } catch (const c10::Error&) {
+    return std::current_exception();
+  }
+}
+
+std::exception_ptr explain(Engine::Shortage shortage) {
+  try {
+    TORCH_CHECK_WITH(OutOfMemoryError, false, "A step would have run out of memory on the xla ",
+                     "device: it needs ", shortage.needed >> 20U, " MiB more, and ",
+                     shortage.available >> 20U,
+                     " MiB are free. None of it has run, so the weights "
+                     "are as they were. Drop its gradients, and use a smaller batch or activation "
+                     "checkpointing.");
+  } catch (const c10::Error&) {
+    return std::current_exception();
+  }
+}
+
+}  // namespace
+
+Executor::Executor(std::shared_ptr<Engine> engine, int place)
+    : engine_(std::move(engine)),
+      place_(place),
+      pacer_(engine_->steps_in_flight(), core_count()),
+      advisor_(std::make_unique<advice::Advisor>()) {}
+
+Executor::~Executor() = default;
+
+void Executor::join_job(std::shared_ptr<Gate> gate, EffectFailureHandler on_effect_failure) {
+  const std::scoped_lock lock(failure_mutex_);
+  gate_ = std::move(gate);
+  on_effect_failure_ = std::move(on_effect_failure);
+}
+
+std::shared_ptr<Gate> Executor::gate() {
+  const std::scoped_lock lock(failure_mutex_);
+  return gate_;
+}
+
+Executor::Recording Executor::record() {
+  refuse_after_fork();
+  return Recording(*this);
+}
+
+graph::ValuePtr Executor::upload(hlo::Type type, const void* data) const {
+  refuse_after_fork();
+  auto outcome = engine_->upload(place_, type, data);
+  return std::make_shared<graph::Value>(
+      graph::Value{.type = std::move(type), .outcome = std::move(outcome)});
+}
+
+void Executor::read(const graph::ValuePtr& value, size_t offset, std::span<std::byte> destination) {
+  {
+    const Recording recording = record();
+    if (!value->outcome) launch(graph::Ending::kRead);
+  }
+  wait_for(value->outcome->ticket);
+  check(*value);
+  report_failure();
+  engine_->read(*value, offset, destination);
+}
+
+void Executor::sync() {
+  {
+    const Recording recording = record();
+    launch(graph::Ending::kSync);
+    advisor_->note_sync();
+  }
+  pace();
+}
+
+void Executor::launch_effects() {
+  Recording recording = record();
+  if (recording.trace().has_effects()) recording.launch();
+}
+
+void Executor::discard_effects() {
+  launch_effects();
+  try {
+    stream_.wait(stream_.last_ticket(), [this] { watch_joint_run(); });
+  } catch (const c10::DistBackendError&) {
+    return;  // The device is stuck, and only the end of the process frees it.
+  }
+  const std::scoped_lock lock(failure_mutex_);
+  unreported_ = nullptr;
+}
+
+void Executor::pace() {
+  wait_for(std::max(pacer_.ticket_to_await(stream_.last_ticket()), doubtful_ticket_.load()));
+  report_failure();
+}
+
+void Executor::wait() {
+  refuse_after_fork();
+  wait_for(stream_.last_ticket());
+  report_failure();
+}
+
+void Executor::run_in_order(std::function<void()> task) {
+  uint64_t ticket = 0;
+  {
+    Recording recording = record();
+    if (trace_.has_effects()) recording.launch();
+    timeline_.hand_over();
+    ticket = stream_.submit([this, task = std::move(task)] {
+      try {
+        const Timeline::Span whole(timeline_, metrics_.execute_nanoseconds, "execute");
+        const Timeline::Span span = time_collective("collective on the host");
+        task();
+      } catch (const std::exception&) {
+        note_failure(std::current_exception());
+      }
+    });
+  }
+  wait_for(ticket);
+  report_failure();
+}
+
+void Executor::wait_for(uint64_t ticket) {
+  advisor_->advise();
+  if (!stream_.is_done(ticket)) {
+    const Timeline::Span span(timeline_, metrics_.wait_nanoseconds, "wait");
+    stream_.wait(ticket, [this] { watch_joint_run(); });
+  }
+  timeline_.hand_over();
+}
+
+void Executor::watch_joint_run() {
+  std::unique_lock lock(failure_mutex_);
+  const std::shared_ptr<const JointRun> run = joint_run_.lock();
+  const std::shared_ptr<Gate> gate = gate_;
+  lock.unlock();
+  if (run) gate->watch(*run->program, std::chrono::steady_clock::now() - run->start);
+}
+
+void Executor::report_failure() {
+  std::unique_lock lock(failure_mutex_);
+  const std::exception_ptr failure = std::exchange(unreported_, nullptr);
+  lock.unlock();
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Executor::check(const graph::Value& value) {
+  if (!value.outcome || !value.outcome->failed) return;
+  report_failure();
+  std::rethrow_exception(value.outcome->failure);
+}
+
+void Executor::note_failure(std::exception_ptr failure) {
+  const std::scoped_lock lock(failure_mutex_);
+  if (!unreported_) unreported_ = std::move(failure);
+}
+
+void Executor::launch(graph::Ending ending) {
+  if (trace_.empty()) return;
+  const auto start = trace_.start();
+  const bool is_large = trace_.result_bytes() >= Engine::kLargeStepBytes;
+  graph::Step step = trace_.cut();
+  if (step.program->calls.empty()) {
+    ++step_count_;
+    return;
+  }
+  const bool is_new = look_up(step);
+  metrics_.trace_nanoseconds +=
+      std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+  // So that a refusal comes at the line that ends the step, before any later one is recorded.
+  if (is_large && !step.compiled->has_run) doubtful_ticket_ = next_ticket();
+  advisor_->note_step(step, next_ticket(), ending, is_new);
+  submit(std::move(step));
+}
+
+// Returns whether its program is new.
+bool Executor::look_up(graph::Step& step) {
+  auto [compiled, is_new] = engine_->look_up(*step.program);
+  step.compiled = std::move(compiled);
+  if (is_new) {
+    ++metrics_.compilations;
+    advice::dump(*step.program, engine_->target());
+  }
+  return is_new;
+}
+
+void Executor::submit(graph::Step step) {
+  ++step_count_;
+  ++metrics_.executions;
+  const graph::Program& program = *step.program;
+  if (program.has_effects)
+    metrics_.collectives += std::ranges::count_if(program.calls, &graph::Fragment::has_effect);
+  for (const graph::Program::Output& output : program.outputs) {
+    if (output.donor >= 0) metrics_.donated_bytes += program.inputs[output.donor].bytes();
+  }
+  timeline_.hand_over();
+  for (const auto& output : step.outputs) output->ticket = next_ticket();
+  if (const uint64_t last = stream_.last_ticket(); stream_.is_done(last))
+    pacer_.note_all_done(last);
+  pacer_.note_launch(next_ticket(), step.compiled->is_brief, program.has_effects);
+  stream_.submit([this, step = std::move(step)] { run(step); }, pacer_.defers());
+}
+
+void Executor::run(const graph::Step& step) {
+  std::exception_ptr failure;
+  try {
+    return execute(step);
+  } catch (const pjrt::Error& error) {
+    failure = explain(error, *step.program);
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  if (step.program->has_effects) {
+    const std::scoped_lock lock(failure_mutex_);
+    if (on_effect_failure_) failure = on_effect_failure_(failure);
+  }
+  note_failure(failure);
+  graph::fail_outputs(step, 0, failure);
+}
+
+void Executor::build(const graph::Step& step) {
+  if (step.compiled->is_built()) return;
+  const Timeline::Span span(timeline_, metrics_.compile_nanoseconds, "compile");
+  engine_->build(*step.compiled, *step.program);
+}
+
+void Executor::execute_in_pieces(const graph::Step& step) {
+  std::vector<graph::Step> pieces = graph::split_at_meetings(step);
+  metrics_.executions += std::ssize(pieces) - 1;
+  for (graph::Step& piece : pieces) {
+    look_up(piece);
+    piece.ancestors.clear();            // The pieces before it cannot be undone.
+    execute(std::exchange(piece, {}));  // Frees what no later piece needs.
+  }
+}
+
+void Executor::execute(const graph::Step& step) {
+  for (const auto& input : step.inputs) {
+    if (input->failed) std::rethrow_exception(input->failure);
+  }
+  if (step.program->is_joint && !gate()->admit(step, [&] { build(step); })) {
+    return execute_in_pieces(step);
+  }
+  build(step);
+  if (const auto shortage = engine_->shortage_for(place_, step)) {
+    if (step.ancestors.empty()) std::rethrow_exception(explain(*shortage));
+    return refuse(step, *shortage);
+  }
+  const target::Target& target = engine_->target();
+  // Collectives on the transport notice a peer's failure themselves.
+  std::shared_ptr<const JointRun> joint_run;
+  if (step.program->is_joint && !target.calls_transport) {
+    const std::scoped_lock lock(failure_mutex_);
+    joint_run_ = joint_run =
+        std::make_shared<JointRun>(JointRun{step.program, std::chrono::steady_clock::now()});
+  }
+  const Timeline::Span span(timeline_, metrics_.execute_nanoseconds, "execute");
+  const auto start = std::chrono::steady_clock::now();
+  const std::vector<int64_t> verdicts = engine_->run(place_, step);
+  step.compiled->is_brief =
+      target.suits_bursts &&
+      target.suits_bursts(*step.program, std::chrono::steady_clock::now() - start);
+  step.compiled->has_run = true;
+  judge(step, verdicts);
+}
+
+void Executor::judge(const graph::Step& step, const std::vector<int64_t>& verdicts) {
+  const graph::Program& program = *step.program;
+  const auto failed = graph::FailedCheck::first_among(verdicts);
+  if (failed && std::cmp_less(failed->number, program.shared_check_count)) {
+    std::rethrow_exception(failed->error_in(program));
+  }
+  if (program.is_joint && program.shared_check_count > 0) gate()->confirm(step);
+  if (!failed) return;
+  const std::exception_ptr failure = failed->error_in(program);
+  note_failure(failure);
+  graph::fail_outputs(step, failed->call_in(program), failure);
+}
+
+// What the step would have overwritten keeps its content. Its other results are lost.
+void Executor::refuse(const graph::Step& step, Engine::Shortage shortage) {
+  const graph::Program& program = *step.program;
+  const std::exception_ptr failure = explain(shortage);
+  note_failure(failure);
+  for (size_t i = 0; i < step.outputs.size(); ++i) {
+    const int input = step.ancestors[i];
+    if (input < 0) step.outputs[i]->fail(failure);
+    if (input < 0 || program.outputs[i].donor >= 0) continue;
+    engine_->copy(place_, program.inputs[input], *step.inputs[input], *step.outputs[i]);
+  }
+  for (size_t i = 0; i < step.outputs.size(); ++i) {
+    const int donor = program.outputs[i].donor;
+    if (donor >= 0) step.outputs[i]->buffer = std::move(step.inputs[donor]->buffer);
+  }
+  if (!program.has_effects) return;
+  try {
+    gate()->refuse(step);
+  } catch (const c10::DistBackendError&) {
+    return;  // The job is over, and its next collective will say so. These weights are still good.
+  }
+}
+
+}  // namespace instep::runtime

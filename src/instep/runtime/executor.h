@@ -1,0 +1,145 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "instep/graph/trace.h"
+#include "instep/runtime/engine.h"
+#include "instep/runtime/metrics.h"
+#include "instep/runtime/pacer.h"
+#include "instep/runtime/stream.h"
+#include "instep/runtime/timeline.h"
+
+namespace instep::advice {
+class Advisor;
+}
+
+namespace instep::runtime {
+
+// Speaks with the other replicas about a step that has effects, on the stream.
+class Gate {
+ public:
+  virtual ~Gate() = default;
+  // Whether all replicas are about to run this same step, which `build` has then been called for.
+  // If not, it must run in pieces. A lone collective is admitted in the end, or this throws.
+  virtual bool admit(const graph::Step& step, const std::function<void()>& build) = 0;
+  // After an admitted step whose checks have passed here. Throws unless they have on all replicas.
+  virtual void confirm(const graph::Step& step) = 0;
+  // In place of a step that does not fit. Throws unless all replicas refuse theirs too.
+  virtual void refuse(const graph::Step& step) = 0;
+  // Throws if an admitted program, which has been in an accelerator for that long, may never end.
+  virtual void watch(const graph::Program& program,
+                     std::chrono::duration<double> running) const = 0;
+};
+
+// One device's work: what has been recorded, what is running, and what has gone wrong.
+//
+// Nothing waits while it holds the recording lock: a wait may need the interpreter's lock, whose
+// holder may be about to record.
+class Executor {
+ public:
+  // The right to record.
+  class Recording {
+   public:
+    graph::Trace& trace() { return executor_.trace_; }
+    // Ends the step and launches it. Call `Executor::pace` once this is released.
+    void launch() { executor_.launch(graph::Ending::kOwnAccord); }
+    // How many steps have ended.
+    int64_t step_count() const { return executor_.step_count_; }
+
+   private:
+    friend class Executor;
+    explicit Recording(Executor& executor) : executor_(executor), lock_(executor.mutex_) {}
+
+    Executor& executor_;
+    std::unique_lock<std::mutex> lock_;
+  };
+
+  // Told that a step with effects failed. Returns the error to report for it.
+  using EffectFailureHandler = std::function<std::exception_ptr(std::exception_ptr)>;
+
+  Executor(std::shared_ptr<Engine> engine, int place);
+  ~Executor();
+
+  Engine& engine() const { return *engine_; }
+  Metrics& metrics() { return metrics_; }
+  advice::Advisor& advisor() { return *advisor_; }
+  // Times a collective, until the result is dropped.
+  Timeline::Span time_collective(std::string_view description) {
+    return {timeline_, metrics_.collective_nanoseconds,
+            description.substr(0, description.find('('))};
+  }
+  void join_job(std::shared_ptr<Gate> gate, EffectFailureHandler on_effect_failure);
+
+  Recording record();
+  graph::ValuePtr upload(hlo::Type type, const void* data) const;
+  // Copies bytes [offset, offset + size) of a value, ending the step if the value is part of it.
+  void read(const graph::ValuePtr& value, size_t offset, std::span<std::byte> destination);
+
+  // Ends the step.
+  void sync();
+  // Ends the step if it holds effects, which peers may be waiting for.
+  void launch_effects();
+  // For a job that has failed, whose collectives now fail at once: launches them, waits, and
+  // forgets the errors, so that they do not reach the next job on this device.
+  void discard_effects();
+  // Keeps the host from running far ahead of the device.
+  void pace();
+  // Waits for all that has been launched.
+  void wait();
+  // Runs a task on the host in order with the device's effects, and waits for it.
+  void run_in_order(std::function<void()> task);
+
+  // Throws, once, the first failure that nobody has seen. Every wait ends with this.
+  void report_failure();
+  // Throws why a value could not be computed, if that is known by now.
+  void check(const graph::Value& value);
+
+ private:
+  void launch(graph::Ending ending);
+  void submit(graph::Step step);
+  // Every task is submitted under the recording lock.
+  uint64_t next_ticket() const { return stream_.last_ticket() + 1; }
+  void wait_for(uint64_t ticket);
+  void watch_joint_run();
+  void run(const graph::Step& step);
+  bool look_up(graph::Step& step);
+  void build(const graph::Step& step);
+  void execute(const graph::Step& step);
+  void refuse(const graph::Step& step, Engine::Shortage shortage);
+  void judge(const graph::Step& step, const std::vector<int64_t>& verdicts);
+  void execute_in_pieces(const graph::Step& step);
+  std::shared_ptr<Gate> gate();
+  void note_failure(std::exception_ptr failure);
+
+  std::shared_ptr<Engine> engine_;
+  int place_;
+  Pacer pacer_;
+  Metrics metrics_{};
+  Timeline timeline_;
+  std::unique_ptr<advice::Advisor> advisor_;
+
+  std::mutex mutex_;
+  graph::Trace trace_;
+  int64_t step_count_ = 0;
+  // That of the latest step which may not fit.
+  std::atomic<uint64_t> doubtful_ticket_ = 0;
+
+  std::mutex failure_mutex_;
+  std::exception_ptr unreported_;
+  EffectFailureHandler on_effect_failure_;
+  std::shared_ptr<Gate> gate_;
+  // It lives while an accelerator runs that program.
+  struct JointRun {
+    std::shared_ptr<const graph::Program> program;
+    std::chrono::steady_clock::time_point start;
+  };
+  std::weak_ptr<const JointRun> joint_run_;
+
+  Stream stream_;  // Last, so that its tasks finish while the rest is alive.
+};
+
+}  // namespace instep::runtime

@@ -1,0 +1,76 @@
+#include "instep/runtime/platform.h"
+
+#include <map>
+#include <mutex>
+#include <set>
+
+#include <c10/util/Exception.h>
+
+#include "instep/base/text.h"
+#include "instep/pjrt/ffi.h"
+#include "instep/pjrt/key_value_store.h"
+#include "instep/pjrt/plugin_heap.h"
+
+namespace instep::runtime {
+namespace {
+
+std::shared_ptr<const pjrt::Client> host_client(const std::string& plugin_path, int device_count) {
+  const pjrt::Plugin& plugin = pjrt::Plugin::load(plugin_path);
+  static std::once_flag once;
+  std::call_once(once, [&] { pjrt::redirect_heap(plugin); });
+  pjrt::register_handlers(plugin);
+  return std::make_shared<pjrt::Client>(
+      plugin, pjrt::ClientOptions{{"cpu_device_count", int64_t{device_count}}});
+}
+
+// A client owns its chips, so a process has only one.
+std::shared_ptr<const pjrt::Client> accelerator_client(const Platform& platform) {
+  static std::mutex mutex;
+  static auto* clients = new std::map<std::string, std::shared_ptr<const pjrt::Client>>;
+  const std::scoped_lock lock(mutex);
+  auto& client = (*clients)[platform.plugin_path];
+  if (client) return client;
+  const pjrt::Plugin& plugin = pjrt::Plugin::load(platform.plugin_path);
+  try {
+    client = std::make_shared<pjrt::Client>(plugin, platform.options, platform.store);
+  } catch (const pjrt::Error& error) {
+    TORCH_CHECK(false, "The plugin ", plugin.path(), " could not start: ", error.what());
+  }
+  return client;
+}
+
+// A TPU numbers its chips by where they lie, whatever the order of the processes.
+std::vector<int64_t> exchange_ids(const Platform& platform, int64_t own) {
+  const auto key = [](int ordinal) { return text("device of replica ", ordinal); };
+  platform.store->put(key(platform.ordinal), text(own));
+  const std::chrono::duration<double> timeout(platform.timeout_seconds);
+  std::vector<int64_t> ids;
+  for (int ordinal = 0; ordinal < platform.size; ++ordinal) {
+    ids.push_back(std::stoll(platform.store->get(key(ordinal), timeout)));
+  }
+  TORCH_CHECK(std::set(ids.begin(), ids.end()).size() == ids.size(), "The plugin ",
+              platform.plugin_path, " gave the replicas the devices [", join(ids),
+              "], so it has not joined their processes. Launch them with threads=True.");
+  return ids;
+}
+
+}  // namespace
+
+Devices open_devices(const Platform& platform, int places) {
+  Devices devices{.client = platform.target().has_host_memory
+                                ? host_client(platform.plugin_path, places)
+                                : accelerator_client(platform)};
+  const pjrt::Client& client = *devices.client;
+  const auto found = client.devices();
+  TORCH_CHECK_VALUE(std::ssize(found) >= places, "This host has too few devices for ", places,
+                    " replicas: ", client.platform(), " has ", found.size(), ".");
+  const size_t first = platform.store ? platform.local_ordinal % found.size() : 0;
+  for (PJRT_Device* device : found.subspan(first, places)) {
+    devices.own.push_back(device);
+    devices.ids.push_back(client.describe(device).id);
+  }
+  if (platform.store) devices.ids = exchange_ids(platform, devices.ids[0]);
+  return devices;
+}
+
+}  // namespace instep::runtime

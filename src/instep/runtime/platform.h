@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "instep/pjrt/client.h"
+#include "instep/target/target.h"
+
+namespace instep::runtime {
+
+// A plugin, and what this process must tell it.
+struct Platform {
+  std::string plugin_path;
+  pjrt::ClientOptions options;
+
+  // The rest is for accelerators that join the processes of a job, one replica each.
+  std::shared_ptr<pjrt::KeyValueStore> store;
+  int ordinal = 0;
+  int size = 1;
+  // Chooses the device, if the plugin shows every process all of the host's.
+  int local_ordinal = 0;
+  double timeout_seconds = 0;
+
+  const target::Target& target() const { return target::of_plugin(plugin_path); }
+};
+
+// A started platform.
+struct Devices {
+  std::shared_ptr<const pjrt::Client> client;
+  // By place.
+  std::vector<PJRT_Device*> own;
+  // For each of the job's ordinals, the number by which the client knows its device.
+  std::vector<int64_t> ids;
+};
+
+// If the job has other processes, it returns once they have all called it too.
+Devices open_devices(const Platform& platform, int places);
+
+}  // namespace instep::runtime

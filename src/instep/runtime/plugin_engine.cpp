@@ -1,0 +1,165 @@
+#include "instep/runtime/plugin_engine.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "instep/base/memory.h"
+#include "instep/pjrt/plugin_heap.h"
+
+namespace instep::runtime {
+namespace {
+
+PJRT_Buffer_Type buffer_type(hlo::DType dtype) {
+  static constexpr std::array kTypes{
+      PJRT_Buffer_Type_PRED, PJRT_Buffer_Type_S8,  PJRT_Buffer_Type_S16,  PJRT_Buffer_Type_S32,
+      PJRT_Buffer_Type_S64,  PJRT_Buffer_Type_U8,  PJRT_Buffer_Type_U16,  PJRT_Buffer_Type_U32,
+      PJRT_Buffer_Type_U64,  PJRT_Buffer_Type_F16, PJRT_Buffer_Type_BF16, PJRT_Buffer_Type_F32,
+      PJRT_Buffer_Type_F64};
+  return kTypes.at(static_cast<size_t>(dtype));
+}
+
+std::string describe_compiler(const pjrt::Plugin& plugin) {
+  const char* const flags = std::getenv("XLA_FLAGS");
+  std::error_code ignored;
+  return text(plugin.version().minor_version, " ",
+              std::filesystem::file_size(plugin.path(), ignored), " ", flags ? flags : "");
+}
+
+pjrt::CompileOptions options_on(const Devices& devices, const target::Target& target,
+                                bool is_joint) {
+  pjrt::CompileOptions options = target.compile_options(devices.client->platform(), is_joint,
+                                                        static_cast<int>(devices.ids.size()));
+  if (is_joint) options.devices = devices.ids;
+  // A portable program is compiled for the host's first GPU, which may be another process's.
+  if (options.is_portable && devices.own.size() == 1) {
+    options.is_portable = false;
+    options.devices = {devices.client->describe(devices.own[0]).id};
+  }
+  return options;
+}
+
+// Such as gradients, which are dropped while their step is still running.
+void free_unwanted_outputs(const graph::Step& step) {
+  for (size_t i = 0; i < step.outputs.size(); ++i) {
+    if (step.outputs[i].use_count() > 1 || step.program->outputs[i].donor >= 0) continue;
+    pjrt::Buffer& buffer = step.outputs[i]->buffer;
+    const pjrt::ReleaseWatch block(buffer.bytes());
+    buffer = {};
+    block.wait();
+  }
+}
+
+}  // namespace
+
+PluginEngine::PluginEngine(const Platform& platform, int places)
+    : Engine(platform.target()),
+      devices_(open_devices(platform, places)),
+      alone_(options_on(devices_, target(), /*is_joint=*/false)),
+      joint_(options_on(devices_, target(), /*is_joint=*/true)),
+      copier_(client(), alone_),
+      disk_(DiskCache::default_folder()),
+      compiler_(describe_compiler(client().plugin())),
+      hardware_(target().describe_hardware(client())) {}
+
+pjrt::Buffer PluginEngine::buffer_of(int place, const hlo::Type& type, const void* data) const {
+  return client().upload(device(place), buffer_type(type.dtype), type.shape, data);
+}
+
+std::shared_ptr<graph::Outcome> PluginEngine::upload(int place, const hlo::Type& type,
+                                                     const void* data) {
+  auto outcome = std::make_shared<graph::Outcome>();
+  outcome->buffer = buffer_of(place, type, data);
+  return outcome;
+}
+
+void PluginEngine::read(const graph::Value& value, size_t offset,
+                        std::span<std::byte> destination) {
+  const pjrt::Buffer& buffer = value.outcome->buffer;
+  if (target().has_host_memory) return buffer.read_raw(offset, destination);
+  copier_.read(value.type, buffer, offset, destination);
+}
+
+void PluginEngine::copy(int place, const hlo::Type& type, const graph::Outcome& from,
+                        graph::Outcome& to) {
+  if (!target().has_host_memory) {
+    to.buffer = copier_.duplicate(type, from.buffer);
+    return;
+  }
+  std::vector<std::byte> bytes(type.bytes());
+  from.buffer.read(bytes);
+  to.buffer = buffer_of(place, type, bytes.data());
+}
+
+std::optional<Engine::Shortage> PluginEngine::shortage_for(int place,
+                                                           const graph::Step& step) const {
+  const int64_t needed = step.program->new_output_bytes +
+                         static_cast<int64_t>(step.compiled->executable().temporary_bytes());
+  if (needed < kLargeStepBytes) return std::nullopt;
+  int64_t available = needed;
+  if (target().has_host_memory) {
+    available = available_memory() + static_cast<int64_t>(pjrt::plugin_heap().usage().spare);
+  } else if (const pjrt::MemoryUsage memory = client().memory(device(place)); memory.limit > 0) {
+    available = memory.limit - memory.in_use;
+  }
+  if (needed <= available) return std::nullopt;
+  return Shortage{.needed = needed, .available = available};
+}
+
+std::vector<int64_t> PluginEngine::run(int place, const graph::Step& step) {
+  const graph::Program& program = *step.program;
+  std::vector<PJRT_Buffer*> arguments;
+  for (const auto& input : step.inputs) arguments.push_back(input->buffer.get());
+  std::array<pjrt::Buffer, graph::kNumberDTypes.size()> numbers;
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    if (step.numbers[i].empty()) continue;
+    numbers[i] = buffer_of(place, {graph::kNumberDTypes[i], {program.number_counts[i]}},
+                           step.numbers[i].data());
+    arguments.push_back(numbers[i].get());
+  }
+  const pjrt::Executable& executable = step.compiled->executable();
+  const pjrt::ReleaseWatch temporaries(target().has_host_memory ? executable.temporary_bytes() : 0);
+  std::vector<pjrt::Buffer> results = executable.run(device(place), arguments);
+  temporaries.wait();
+  for (size_t i = 0; i < step.outputs.size(); ++i) step.outputs[i]->buffer = std::move(results[i]);
+  if (target().has_host_memory) free_unwanted_outputs(step);
+  std::vector<int64_t> verdicts(program.check_count);
+  if (verdicts.empty()) return verdicts;
+  const auto bytes = std::as_writable_bytes(std::span(verdicts));
+  if (target().has_host_memory) {
+    std::memcpy(bytes.data(), results.back().address(), bytes.size());  // A read wakes two threads.
+  } else {
+    results.back().read(bytes);
+  }
+  return verdicts;
+}
+
+std::optional<pjrt::Executable> PluginEngine::compile(const graph::Program& program) {
+  const std::string module = target().print(program);
+  pjrt::CompileOptions options = program.is_joint ? joint_ : alone_;
+  if (target().tune) target().tune(program, options);
+  const std::string toolchain = text(compiler_, " ", options.serialize(), " ", hardware_, "\n");
+  if (!disk_.enabled()) return client().compile(module, options);
+  std::optional<pjrt::Executable> executable;
+  disk_.visit(
+      toolchain + module,
+      [&](std::string_view stored) {
+        try {
+          executable = client().deserialize(stored, target().stores_device ? &options : nullptr);
+          return true;
+        } catch (const pjrt::Error&) {
+          return false;
+        }
+      },
+      [&] {
+        executable = client().compile(module, options);
+        try {
+          return executable->serialize();
+        } catch (const pjrt::Error&) {
+          return std::string();  // Some programs do not serialize; they still run.
+        }
+      });
+  return executable ? *std::move(executable) : client().compile(module, options);
+}
+
+}  // namespace instep::runtime

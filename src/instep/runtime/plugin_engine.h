@@ -1,0 +1,41 @@
+#pragma once
+
+#include "instep/runtime/copier.h"
+#include "instep/runtime/disk_cache.h"
+#include "instep/runtime/engine.h"
+#include "instep/runtime/platform.h"
+
+namespace instep::runtime {
+
+// An engine on a PJRT client. A place is one of the client's own devices.
+class PluginEngine final : public Engine {
+ public:
+  PluginEngine(const Platform& platform, int places);
+
+  std::shared_ptr<graph::Outcome> upload(int place, const hlo::Type& type,
+                                         const void* data) override;
+  void read(const graph::Value& value, size_t offset, std::span<std::byte> destination) override;
+  void copy(int place, const hlo::Type& type, const graph::Outcome& from,
+            graph::Outcome& to) override;
+  std::optional<Shortage> shortage_for(int place, const graph::Step& step) const override;
+  std::vector<int64_t> run(int place, const graph::Step& step) override;
+
+  const pjrt::Client& client() const { return *devices_.client; }
+  PJRT_Device* device(int place) const { return devices_.own[place]; }
+
+ private:
+  // Loads it from disk if it is there.
+  std::optional<pjrt::Executable> compile(const graph::Program& program) override;
+  pjrt::Buffer buffer_of(int place, const hlo::Type& type, const void* data) const;
+
+  Devices devices_;
+  pjrt::CompileOptions alone_;
+  pjrt::CompileOptions joint_;
+  Copier copier_;
+  DiskCache disk_;
+  // All besides the program and its options that decides what the compiler makes.
+  std::string compiler_;
+  std::string hardware_;
+};
+
+}  // namespace instep::runtime

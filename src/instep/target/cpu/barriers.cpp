@@ -1,0 +1,105 @@
+#include "instep/target/cpu/barriers.h"
+
+#include <algorithm>
+#include <span>
+
+namespace instep::target {
+namespace {
+
+constexpr int kLongestFusion = 64;
+// XLA copies a shared op into each of its readers, so ops that feed each other crosswise multiply.
+constexpr int kMostCopiedOps = 12;
+
+struct Call {
+  bool is_kernel = false;
+  std::span<const int> operands;
+  int first_result = 0;
+  int end_of_results = 0;
+};
+
+struct Uses {
+  int reads = 0;
+  int last_reader = -1;
+  // The last kernel to read it before the last reader does.
+  int earlier_kernel = -1;
+  bool is_in_memory = false;
+};
+
+std::vector<Call> calls_of(const graph::Program& program) {
+  std::vector<Call> calls;
+  std::span<const int> wiring = program.wiring;
+  auto arrays = static_cast<int>(program.inputs.size());
+  for (const graph::FragmentPtr& fragment : program.calls) {
+    const size_t count = fragment->array_count();
+    calls.push_back({.is_kernel = fragment->traits.has_custom_call,
+                     .operands = wiring.first(count),
+                     .first_result = arrays,
+                     .end_of_results = arrays + static_cast<int>(fragment->results.size())});
+    wiring = wiring.subspan(count);
+    arrays = calls.back().end_of_results;
+  }
+  return calls;
+}
+
+std::vector<Uses> uses_of(const graph::Program& program, const std::vector<Call>& calls) {
+  std::vector<Uses> uses(calls.back().end_of_results);
+  const bool has_kernels = std::ranges::any_of(calls, &Call::is_kernel);
+  for (int i = 0; i < std::ssize(calls); ++i) {
+    for (const int operand : calls[i].operands) {
+      Uses& array = uses[operand];
+      if (array.last_reader == i) continue;
+      if (array.reads++ > 0 && calls[array.last_reader].is_kernel)
+        array.earlier_kernel = array.last_reader;
+      array.last_reader = i;
+      array.is_in_memory |= calls[i].is_kernel;
+    }
+  }
+  for (const graph::Program::Output& output : program.outputs) {
+    ++uses[output.array].reads;
+    uses[output.array].is_in_memory = has_kernels;
+  }
+  return uses;
+}
+
+}  // namespace
+
+graph::Barriers place_barriers(const graph::Program& program) {
+  const std::vector<Call> calls = calls_of(program);
+  if (calls.empty()) return {};
+  const std::vector<Uses> uses = uses_of(program, calls);
+  graph::Barriers barriers(calls.size());
+
+  // For each array, how many fusible ops lead to it: in a row, and along all paths.
+  std::vector<int> chains(uses.size());
+  std::vector<int> trees(uses.size());
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const Call& call = calls[i];
+    if (call.is_kernel) continue;
+    int chain = 0;
+    int tree = 1;
+    for (const int operand : call.operands) {
+      chain = std::max(chain, chains[operand] + 1);
+      tree += trees[operand];
+    }
+    for (int array = call.first_result; array < call.end_of_results; ++array) {
+      const bool is_scalar = program.calls[i]->results[array - call.first_result].rank() == 0;
+      const bool is_costly = (uses[array].is_in_memory && !is_scalar) || tree > kMostCopiedOps;
+      if ((is_costly && uses[array].reads > 1) || chain >= kLongestFusion) {
+        barriers[i].push_back(array);
+      } else {
+        chains[array] = chain;
+        trees[array] = std::min(tree, kMostCopiedOps);
+      }
+    }
+  }
+
+  for (const graph::Program::Output& output : program.outputs) {
+    const int reader = output.donor >= 0 ? uses[output.donor].earlier_kernel : -1;
+    if (reader < 0 || calls[reader].first_result == calls[reader].end_of_results) continue;
+    if (barriers[reader].empty()) barriers[reader].push_back(calls[reader].first_result);
+    barriers[reader].push_back(output.donor);
+  }
+  return barriers;
+}
+
+}  // namespace instep::target

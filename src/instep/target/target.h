@@ -1,0 +1,60 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <string_view>
+
+#include "instep/graph/printer.h"
+#include "instep/pjrt/client.h"
+#include "instep/pjrt/compile_options.h"
+
+namespace instep::target {
+
+// All that differs between platforms. No other code asks which one it is on. The defaults are those
+// of a device that Instep reaches through PJRT alone.
+struct Target {
+  // Whether programs may call the kernels in cpu/.
+  bool has_kernels = false;
+  // Whether programs may call Instep's transport. If not, the plugin joins the job's processes and
+  // runs the collectives, so replicas launch in lockstep, and the host must watch for a hang.
+  bool calls_transport = false;
+  // Whether arrays lie in this process's heap, where the host reads them and pools their pages.
+  bool has_host_memory = false;
+  // Whether a stored executable names the device that it was compiled for, and must be given
+  // another.
+  bool stores_device = true;
+  // Whether float32 products follow torch.set_float32_matmul_precision.
+  bool has_precisions = true;
+  // Whether each op's rounding is kept from merging with the next one's. See Context::seal.
+  bool seals_results = false;
+
+  // For one replica's program. A joint one holds collectives, and all replicas run it together.
+  pjrt::CompileOptions (*compile_options)(std::string_view platform, bool is_joint, int replicas);
+  // All about the hardware that decides what the compiler makes.
+  std::string (*describe_hardware)(const pjrt::Client& client);
+
+  // These steer the compiler and the host, and may be null.
+  graph::Barriers (*place_barriers)(const graph::Program& program) = nullptr;
+  void (*tune)(const graph::Program& program, pjrt::CompileOptions& options) = nullptr;
+  // Whether steps like one that took this long should be recorded in bursts.
+  bool (*suits_bursts)(const graph::Program& program,
+                       std::chrono::steady_clock::duration took) = nullptr;
+
+  // The StableHLO that its compiler gets.
+  std::string print(const graph::Program& program, bool with_lines = false) const {
+    return graph::print(program, place_barriers ? place_barriers(program) : graph::Barriers{},
+                        with_lines);
+  }
+};
+
+// XLA's CPU plugin.
+const Target& cpu();
+// GPUs, TPUs and any other plugin.
+const Target& accelerator();
+
+const Target& of_plugin(const std::string& path);
+
+// The options that every target needs for eager PyTorch's numbers.
+pjrt::CompileOptions exact_options(std::string_view platform, int replicas);
+
+}  // namespace instep::target

@@ -1,0 +1,315 @@
+"""Tries what each patch is for, with it and without it. Each try is a fork, which may crash."""
+
+import instep.compat
+
+# isort: split
+import contextlib
+import copy
+import functools
+import importlib
+import inspect
+import io
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from unittest import mock
+
+import accelerate
+import kernels
+import torch
+import torch.distributed as dist
+from common import PLAN, Net, batches, eager, error_of, folder, loss_of, record, sgd, weights_of
+from torch import nn
+from torch.utils.data import DataLoader
+
+import instep
+import instep.lightning
+from instep._launch.spawning import spawn
+from instep._patches import patch, table
+from instep._runtime import rehearsal
+
+
+def on_two(work):
+    return spawn(work, 2, "fork")
+
+
+def own_half():
+    return [part.chunk(2)[instep.ordinal()].to("xla") for part in next(batches())]
+
+
+def are_close(first, second):
+    return all(torch.allclose(first[name], second[name], atol=1e-5) for name in first)
+
+
+def seeds_the_device():
+    torch.rand(2, device="xla").cpu()
+    torch.manual_seed(7)
+    return torch.xla.initial_seed() == 7
+
+
+def fuses():
+    weight = torch.ones(2, device="xla", requires_grad=True)
+    weight.sum().backward()
+    torch.optim.AdamW([weight], fused=True).step()
+    return weight.lt(1).all()
+
+
+def compiles_into_the_step():
+    double, x = torch.compile(lambda x: 2 * x, backend="openxla"), torch.ones(2).to("xla")
+    return [double(x).sum().item() for _ in range(4)] == [4] * 4 and instep.metrics()["replays"]
+
+
+def workers_outlast_sigterm():
+    epoch = iter(DataLoader(range(40), num_workers=1))
+    next(epoch)
+    subprocess.run(["sh", "-c", f"kill {epoch._workers[0].pid}"], check=True)
+    return len(list(epoch)) == 39
+
+
+def keeps_views(through):
+    whole = torch.zeros(4).to("xla")
+    whole, part = through([whole, whole[2:]])
+    part += 1
+    return whole.tolist() == [0, 0, 1, 1]
+
+
+def through_a_file(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def pickles():
+    return pickle.loads(pickle.dumps(torch.arange(4.0).to("xla"))).tolist() == [0, 1, 2, 3]
+
+
+def storage_of(*values):
+    return torch.tensor(values, dtype=torch.uint8).to("xla").untyped_storage()
+
+
+def swaps_bytes():
+    (storage := storage_of(1, 2)).byteswap(torch.int16)
+    return storage.cpu().tolist() == [2, 1]
+
+
+def refuses_shared_memory():
+    return "Keep a DataLoader's" in error_of(
+        lambda: torch.UntypedStorage._new_shared(4, device="xla")
+    )
+
+
+def trains_as_one(spread=lambda model: model, gradients=None, clip=None, **options):
+    """One step, on two replicas and on one CPU device."""
+
+    def step(model, batch):
+        parameters = list(model.parameters())
+        optimizer = sgd(parameters)
+        grads = gradients(model, batch) if gradients else loss_of(model, batch).backward()
+        for parameter, grad in zip(parameters, grads or (), strict=False):
+            parameter.grad = grad
+        if clip:
+            getattr(nn.utils, clip)(parameters, 0.01)
+        optimizer.step()
+        return instep.full_state_dict(model)
+
+    def work():
+        return step(spread(instep.parallelize(Net(), instep.Mesh(data=2), **options)), own_half())
+
+    found = on_two(work)
+    return all(are_close(each, step(Net(), next(batches()))) for each in found)
+
+
+def by_hand(model, batch):
+    return torch.autograd.grad(loss_of(model, batch), list(model.parameters()))
+
+
+def averages_a_temperature():
+    def work():
+        model = instep.parallelize(Net(), instep.Mesh(data=2))
+        scale = nn.Parameter(torch.ones((), device="xla"))
+        optimizer = sgd([*model.parameters(), scale])
+        loss_of(lambda x: model(x) * scale, own_half()).backward()
+        return scale.grad.item(), len(optimizer.param_groups)
+
+    return len(set(on_two(work))) == 1
+
+
+def skips_together():
+    def work():
+        model = instep.parallelize(Net(), instep.Mesh(tensor=2), PLAN)
+        optimizer, scaler = sgd(model.parameters()), torch.amp.GradScaler("xla", init_scale=4.0)
+        scaler.scale(model(torch.ones(4, device="xla")).sum()).backward()
+        if instep.ordinal():
+            model.up.weight.grad.fill_(float("inf"))
+        scaler.step(optimizer)
+        scaler.update()
+        return scaler.get_scale()
+
+    return on_two(work) == [2, 2]
+
+
+def kernelizes():
+    model = Net().to("xla")
+    return kernels.kernelize(model, mode=kernels.Mode.TRAINING, device="xla") is model
+
+
+def accelerate_starts_equal():
+    return are_close(
+        *on_two(lambda: weights_of(accelerate.Accelerator().prepare(Net(instep.ordinal()))))
+    )
+
+
+def module_of(package, on_batch=lambda _: None):
+    class Module(importlib.import_module(package).LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Net()
+
+        def training_step(self, batch, index):
+            on_batch(index)
+            return loss_of(self.net, batch)
+
+        def configure_optimizers(self):
+            return sgd(self.parameters())
+
+    return Module()
+
+
+QUIET = dict.fromkeys(
+    ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+)
+
+
+def one_device_steps_alone(package):
+    def work():
+        library, batch = importlib.import_module(package), list(batches())[instep.ordinal()]
+        options = {"accelerator": "tpu", "devices": [instep.ordinal()]}
+        if hasattr(library, "Trainer"):
+            module = module_of(package)
+            library.Trainer(max_epochs=1, **options, **QUIET).fit(module, iter([batch]))
+            return weights_of(module.net)
+        model, fabric = Net(), library.Fabric(**options)
+        model = fabric.setup_module(model)
+        optimizer = fabric.setup_optimizers(sgd(model.parameters()))
+        fabric.backward(loss_of(model, fabric.to_device(batch)))
+        optimizer.step()
+        return weights_of(model)
+
+    return all(
+        are_close(x, eager([batch])) for x, batch in zip(on_two(work), batches(), strict=False)
+    )
+
+
+def stops_together():
+    def on_batch(index):
+        if (index, instep.ordinal()) == (1, 1):
+            signal.raise_signal(signal.SIGTERM)
+
+    def work():
+        library, strategy = (
+            importlib.import_module("lightning.pytorch"),
+            instep.lightning.InstepStrategy(),
+        )
+        trainer = library.Trainer(strategy=strategy, max_epochs=1, **QUIET)
+        with contextlib.suppress(SystemExit):
+            trainer.fit(
+                module_of("lightning.pytorch", on_batch), DataLoader(list(batches(3)), None)
+            )
+        return trainer.global_step
+
+    return on_two(work) == [2, 2]
+
+
+# By the end of a patch's target.
+PROBES = {
+    "_seed_custom_device": seeds_the_device,
+    "_get_fused_kernels_supported_devices": fuses,
+    "lookup_backend": compiles_into_the_step,
+    "_set_worker_signal_handlers": workers_outlast_sigterm,
+    "__deepcopy__": lambda: keeps_views(copy.deepcopy),
+    "_reduce_ex_internal": lambda: keeps_views(through_a_file),
+    "clone": lambda: storage_of(1, 2).clone().cpu().tolist() == [1, 2],
+    "_write_file": pickles,
+    "_set_from_file": pickles,
+    "byteswap": swaps_bytes,
+    "_new_shared": refuses_shared_memory,
+    "__setstate__": lambda: trains_as_one(copy.deepcopy),
+    "add_param_group": averages_a_temperature,
+    "_get_total_norm": lambda: trains_as_one(clip="clip_grad_norm_", shard="parameters"),
+    "clip_grad_value_": lambda: trains_as_one(gradients=by_hand, clip="clip_grad_value_"),
+    "_unscale_grads_": skips_together,
+    "kernelize": kernelizes,
+    "prepare_model": accelerate_starts_equal,
+    "_sigterm_notifier_fn": stops_together,
+    "_broadcast_sigterm_tensor": stops_together,
+}
+
+
+def probe_of(row):
+    name = row.target.replace(":", ".").rpartition(".")[2]
+    if name == "optimizer_step":
+        return functools.partial(one_device_steps_alone, row.module.partition(".strategies")[0])
+    return PROBES[name]
+
+
+def reaches_the_director(row):
+    """A save is withheld, and a path is exchanged, before the library looks at its arguments."""
+    rehearsal.director = director = mock.Mock()
+    director.new_store.side_effect = dist.HashStore
+    director.for_writing.side_effect = director.for_reading.side_effect = InterruptedError
+    function = getattr(*row.place_in(sys.modules[row.module]))
+    needed = [
+        x.name
+        for x in inspect.signature(function).parameters.values()
+        if x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD
+    ]
+    with contextlib.suppress(Exception):
+        if row.parameters == "url":
+            next(dist.rendezvous(f"file://{folder()}/store", rank=0, world_size=1))
+        elif row.parameters == "backend":
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            return dist.get_backend() == "xla"
+        else:
+            function(**dict.fromkeys([*needed, *row.parameters.split()]))
+    return director.method_calls
+
+
+def lift(row):
+    owner, name = row.place_in(sys.modules[row.module])
+    patched = getattr(owner, name)
+    original = patched.__wrapped__
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    setattr(owner, name, staticmethod(original) if is_static else original)
+    patch._replace_imported({id(patched): original})
+
+
+def passes(probe, lifted=None):
+    def attempt():
+        if lifted:
+            lift(lifted)
+        os._exit(0 if probe() else 1)
+
+    (child := multiprocessing.get_context("fork").Process(target=attempt)).start()
+    child.join()
+    return child.exitcode == 0
+
+
+def outcomes():
+    rows = table.ALWAYS + table.FOR_THE_STRATEGY
+    for row in rows + table.IN_A_CHECK:
+        importlib.import_module(row.module)
+    with_patches = functools.cache(passes)
+    found = {row.target: (with_patches(probe := probe_of(row)), passes(probe, row)) for row in rows}
+    patch.apply(table.IN_A_CHECK)
+    for row in table.IN_A_CHECK:
+        probe = functools.partial(reaches_the_director, row)
+        found[row.target] = passes(probe), passes(probe, row)
+        lift(row)
+    return found
+
+
+if __name__ == "__main__":
+    os.environ |= {"INSTEP_TIMEOUT": "20", "CPU_NUM_DEVICES": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    record([outcomes], 0)
