@@ -60,6 +60,7 @@ ifeq ($(PLATFORM),cpu)
 	python benchmarks/data_parallel.py
 	python benchmarks/tensor_parallel.py
 	python benchmarks/collectives.py
+	python benchmarks/checksums.py
 	python benchmarks/recording.py
 endif
 

@@ -126,6 +126,10 @@ def test_a_generator_that_is_read_in_parts_loses_nothing(results):
     assert sorted(itertools.chain(*results["a_generator_in_parts"])) == [*range(72)]
 
 
+def test_an_iterator_that_starts_over_does_so_after_a_break(results):
+    assert all(first == again for first, again in results["an_iterator_that_is_left_early"])
+
+
 def test_the_last_step_mixes_no_batches_of_a_sampler(results):
     for ranks in zip(*results["tasks_stay_apart"], strict=True):
         batches = [batch for _, own, _ in ranks for batch in own]

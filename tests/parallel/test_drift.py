@@ -63,7 +63,8 @@ def test_clipping_and_scaling_add_no_collective(results):
         ("variance", "the buffer center differs"),
         ("mean of variances", "the buffer center differs"),
         ("mean of products", "the buffer center differs"),
-        ("used after its update", "the buffer center differs"),
+        ("used after its update", "the buffer center took a mean"),
+        ("scaled by its norm", "the buffer center took a mean"),
         ("exported", "in instep.full_state_dict, down.bias differs"),
     ],
 )
@@ -78,6 +79,11 @@ def test_what_is_each_replicas_own_stays_so(results):
     assert not torch.equal(shift, others_shift)
     assert not torch.equal(center, others_center)
     assert traffic == 0
+
+
+def test_adopting_a_head_does_not_depend_on_what_else_is_alive(results):
+    (first, _), (second, _) = results["a_head_that_one_replica_also_holds_elsewhere"]
+    assert_close(second, first, tolerance=0)
 
 
 def test_the_rounding_of_unlike_processors_is_mended_and_no_more(results):

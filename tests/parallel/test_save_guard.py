@@ -5,6 +5,16 @@ import instep
 from support import launch_by
 
 
+def test_each_tensor_group_may_export_a_model_of_its_own():
+    def work():
+        mesh = instep.Mesh(fold=2, tensor=2)
+        layer = instep.nn.RowParallelLinear(4, 2, group=mesh["tensor"], device="xla")
+        layer.bias.data.fill_(mesh["fold"].rank)
+        return instep.full_state_dict(layer)["bias"].tolist()
+
+    assert launch_by("threads", work, replicas=4) == [[0, 0], [0, 0], [1, 1], [1, 1]]
+
+
 @pytest.mark.parametrize(("axis", "shard"), [("tensor", None), ("data", "parameters")])
 def test_save_pretrained_takes_whole_weights_and_refuses_shards(tmp_path, axis, shard):
     import transformers

@@ -71,6 +71,12 @@ def test_a_module_that_is_still_being_imported_is_patched_after_that(tmp_path, m
     assert module.answer() == 42
 
 
+def test_a_users_module_may_have_the_name_of_a_patched_package(tmp_path):
+    write_script(tmp_path, "answer = 42", "kernels.py")
+    script = write_script(tmp_path, "import instep, kernels; print(kernels.answer)")
+    assert Job(sys.executable, script).succeed().stdout == "42\n"
+
+
 def test_the_backend_of_torch_compile_needs_no_import():
     source = "import torch; print(torch.compile(lambda x: x + 1, backend='instep')(torch.ones(1)))"
     assert Job(sys.executable, "-c", source).succeed().stdout == "tensor([2.])\n"

@@ -53,6 +53,16 @@ def through_pickle(model):
         return torch.load(file, weights_only=False)
 
 
+def update_and_log(module, x):
+    module.center.lerp_(x.mean(0), 0.1)
+    if x.is_xla and instep.ordinal() == 0:
+        (module.center / module.center.norm()).max().item()
+
+
+def update_a_part(module, x):
+    module.center[:2] = x[:, :2].mean(0)
+
+
 def replace_center(module, x):
     module.center = 0.9 * module.center + 0.1 * x.mean(0)
 
@@ -73,6 +83,11 @@ HABITS = {
     "a temperature on the CPU": {"temperature": "cpu"},
     "a moving average": {"model": lambda: Centered(lambda m, x: m.center.lerp_(x.mean(0), 0.1))},
     "a head with a batch norm": {"head": lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Tanh())},
+    "a head with a plain batch norm": {
+        "head": lambda: nn.Sequential(nn.PReLU(), nn.BatchNorm1d(3, affine=False))
+    },
+    "a moving average that one replica logs": {"model": lambda: Centered(update_and_log)},
+    "a mean in a part of a buffer": {"model": lambda: Centered(update_a_part)},
     "a moving average that is replaced": {"model": lambda: Centered(replace_center)},
 }
 
@@ -215,6 +230,14 @@ def caught():
         model = parallel(Centered(lambda *_: None))
         steps(lambda x: model(x + model.center.lerp_(x.mean(0), 0.5)), [sgd(model.parameters())])
 
+    def scaled_by_its_norm():
+        model = parallel(Centered(lambda *_: None))
+
+        def forward(x):
+            return model(x / model.center.lerp_(x.mean(0), 0.5).norm())
+
+        steps(forward, [sgd(model.parameters())])
+
     def exported():
         model = instep.parallelize(Net(), instep.Mesh(tensor=2), PLAN)
         model.down.bias.data += instep.ordinal()
@@ -222,6 +245,7 @@ def caught():
 
     cases = {
         "used after its update": used_after_its_update,
+        "scaled by its norm": scaled_by_its_norm,
         "exported": exported,
         "mean of variances": buffer(lambda m, x: m.center.lerp_(x.var(0).mean().expand(4), 0.5)),
         "mean of products": buffer(lambda m, x: m.center.lerp_((x.T @ x).mean(0), 0.5)),
@@ -252,6 +276,13 @@ def free():
     return shift.detach().cpu(), model.center.cpu(), instep.metrics()["collectives"] - before
 
 
+def a_head_that_one_replica_also_holds_elsewhere():
+    model, head = parallel(Net()), nn.Linear(3, 3).to("xla")
+    others = [nn.Sequential(head, nn.BatchNorm1d(3).requires_grad_(False))][: instep.ordinal()]
+    steps(lambda x: head(model(x)), [sgd([*model.parameters(), *head.parameters()])])
+    return weights_of(head), len(others)
+
+
 def unlike_processors():
     model = parallel(Net())
 
@@ -270,4 +301,5 @@ def unlike_processors():
 
 if __name__ == "__main__":
     cases = habits, temperature_beside_shards, initialized_again, noise_in_gradients, seeded_again
+    cases += (a_head_that_one_replica_also_holds_elsewhere,)
     record([*cases, costs, free, unlike_processors, caught], instep.ordinal())

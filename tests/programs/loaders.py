@@ -58,6 +58,30 @@ class SizedStream(Stream):
         return len(self.items)
 
 
+class Prefetcher:
+    """An iterator that starts over."""
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        self.rest = iter(self.batches)
+        return self
+
+    def __next__(self):
+        return next(self.rest)
+
+
+class Labelled(Noisy):
+    """All but its label is noise."""
+
+    def __getitem__(self, index):
+        return torch.tensor(index + self.generator.random() / 2), index % 3 == 0
+
+
 class Strided(Sampler):
     def __init__(self, rank, size):
         self.indices = range(rank, COUNT, size)
@@ -83,6 +107,16 @@ class Tenths(DataLoader):
 def masking(samples):
     index, noise = default_collate(samples)
     return index, noise * (torch.rand(noise.shape) < 0.5) + random.Random().random()
+
+
+def of_distinct_samples(samples):
+    assert len({index for index, _ in samples}) == len(samples)
+    return default_collate(samples)
+
+
+def of_labelled(samples):
+    values, labels = default_collate(samples)
+    return values.long(), labels[:, None]
 
 
 def rows(indices):
@@ -119,6 +153,14 @@ SOURCES = {
         sampler=BatchSampler(range(COUNT), 2, False),
     ),
     "a dataset of batches": lambda *_: DataLoader(batches_of(range(COUNT), 5), None),
+    "a collator that takes no sample twice": lambda *_: DataLoader(
+        Noisy(), 7, collate_fn=of_distinct_samples
+    ),
+    "noise and two classes": lambda *_: DataLoader(
+        Labelled(own_generator=True), 2, collate_fn=of_labelled
+    ),
+    "an iterator that starts over": lambda *_: Prefetcher(batches_of(range(COUNT), 2)),
+    "a split stream that draws": lambda r, n: DataLoader(Stream(range(r, COUNT, n)), 1),
     "a subclass": lambda *_: Tenths(Noisy(), 2, shuffle=True),
     "a list": lambda *_: batches_of(range(COUNT)),
     "a stream": lambda *_: DataLoader(Stream(range(COUNT), random.shuffle), 2),
@@ -269,6 +311,11 @@ def a_generator_in_parts():
     return [i for _ in range(4) for x, _ in itertools.islice(batches, 2) for i in x.tolist()]
 
 
+def an_iterator_that_is_left_early():
+    batches = instep.loader(Prefetcher(batches_of(range(72))), mesh_of("data")[0])
+    return [listed(itertools.islice(batches, 2)) for _ in range(2)]
+
+
 def tasks_stay_apart():
     found = []
     for counts in [3, 4, 2, 3, 5], [3, 3, 3, 3, 1]:
@@ -336,4 +383,5 @@ if __name__ == "__main__":
     cases = every_source, default_distributed_sampler, eagers_order, long_epoch, refusals
     cases += shuffled_apart, batches_that_cannot_be_cut, one_pass_sources, resumed
     cases += look_alikes, a_generator_in_parts, tasks_stay_apart
+    cases += (an_iterator_that_is_left_early,)
     record(cases, instep.ordinal())

@@ -312,4 +312,5 @@ def outcomes():
 
 if __name__ == "__main__":
     os.environ |= {"INSTEP_TIMEOUT": "20", "CPU_NUM_DEVICES": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    os.chdir(folder())
     record([outcomes], 0)

@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 
 def move(batch: Any, device: torch.device) -> Any:
@@ -18,12 +19,15 @@ def move(batch: Any, device: torch.device) -> Any:
 def leaves_of(batch: Any) -> list[Any]:
     """All in `batch` that is no container."""
     leaves: list[Any] = []
-
-    def note(leaf: Any) -> Any:
-        leaves.append(leaf)
-        return leaf
-
-    _map(batch, lambda _: False, note)
+    for part in tree_leaves(batch, is_leaf=_is_closed_to_pytree):
+        if isinstance(part, Mapping):
+            leaves += leaves_of(list(part.values()))
+        elif isinstance(part, list | tuple):
+            leaves += leaves_of(list(part))
+        elif _is_record(part):
+            leaves += leaves_of([getattr(part, field.name) for field in dataclasses.fields(part)])
+        else:
+            leaves.append(part)
     return leaves
 
 
@@ -39,12 +43,8 @@ def map_parts(batch: Any, is_chosen: Callable[[Any], bool], function: Callable[[
 def _map(batch: Any, is_whole: Callable[[Any], bool], function: Callable[[Any], Any]) -> Any:
     """The pytree opens only classes that are registered, and collators return their own."""
 
-    def stops_at(part: Any) -> bool:
-        # It would rebuild an OrderedDict without its attributes, such as a state_dict's versions.
-        return is_whole(part) or (isinstance(part, Mapping) and type(part) is not dict)
-
     def inside(items: Any) -> Any:
-        return tree_map(visit, items, is_leaf=stops_at)
+        return tree_map(visit, items, is_leaf=lambda x: is_whole(x) or _is_closed_to_pytree(x))
 
     def visit(part: Any) -> Any:
         if isinstance(part, torch.Tensor) or is_whole(part):
@@ -53,7 +53,7 @@ def _map(batch: Any, is_whole: Callable[[Any], bool], function: Callable[[Any], 
             return _mapping_like(part, inside(dict(part)))
         if isinstance(part, list | tuple):
             return type(part)([inside(item) for item in part])
-        if dataclasses.is_dataclass(part) and not isinstance(part, type):
+        if _is_record(part):
             record = copy.copy(part)
             for field in dataclasses.fields(part):
                 object.__setattr__(record, field.name, inside(getattr(part, field.name)))
@@ -61,6 +61,16 @@ def _map(batch: Any, is_whole: Callable[[Any], bool], function: Callable[[Any], 
         return function(part)
 
     return inside(batch)
+
+
+def _is_closed_to_pytree(part: Any) -> bool:
+    """It would rebuild an OrderedDict without its attributes, such as a state_dict's versions, and
+    copy a deque, which is some object's history and no batch."""
+    return isinstance(part, Mapping | deque) and type(part) is not dict
+
+
+def _is_record(part: Any) -> bool:
+    return dataclasses.is_dataclass(part) and not isinstance(part, type)
 
 
 def _mapping_like(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:

@@ -23,13 +23,15 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
         raise TypeError(f"full_state_dict takes a torch.nn.Module, not {type(model).__name__}.")
     state = model.state_dict(keep_vars=True)
     tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
-    if any(layout_of(tensor) for tensor in tensors.values()):
+    if layouts := [layout for layout in map(layout_of, tensors.values()) if layout]:
         meet("instep.full_state_dict")
-        subjects = (
+        subjects = [
             checksums.Subject(name, x, checksums.WEIGHT_CURE, layout_or_whole(x).pieces)
             for name, x in model.named_parameters()
-        )
-        checksums.check(subjects, "in instep.full_state_dict")
+        ]
+        # Along other axes, such as one of folds, the replicas may hold other models.
+        for group in dict.fromkeys(each for layout in layouts for each in layout.split_over):
+            checksums.check(subjects, "in instep.full_state_dict", group)
     wholes = {key: gather(tensor, layout_or_whole(tensor)) for key, tensor in tensors.items()}
     for name, value in state.items():
         state[name] = wholes.get(id(value), value)

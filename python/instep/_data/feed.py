@@ -1,6 +1,7 @@
 """One replica's batches of a source, on the host, and its place among them."""
 
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any, cast
 
 from torch.utils.data import DataLoader
@@ -10,7 +11,7 @@ from instep._data.dealing import Dealer, can_deal
 from instep._data.draws import Draws
 from instep._data.indices import find_division, goes_by_indices
 from instep._data.position import Epoch
-from instep._data.stream import Stream
+from instep._data.stream import Stream, is_read_once
 from instep._runtime import job
 from instep._runtime.mesh import Mesh
 
@@ -28,7 +29,7 @@ class Feed:
         self._data_size = audience.data.size
         self._epoch = Epoch()
         self._was_loaded = self._counts_source_batches = False
-        self._unfinished: Iterator[Any] | None = None
+        self._only_pass: Generator[Any, None, None] | None = None
         indexed = cast(DataLoader[Any], source) if goes_by_indices(source) else None
         for owner in (
             source,
@@ -63,15 +64,16 @@ class Feed:
 
     def __iter__(self) -> Iterator[Any]:
         # An iterator goes on where it was, and so do the batches that were read ahead of it.
-        if self._unfinished is not None and self._epoch.taken and not self._was_loaded:
-            return self._unfinished
+        begun = None if self._was_loaded else self._only_pass
+        if begun is not None and inspect.getgeneratorstate(begun) != inspect.GEN_CLOSED:
+            return begun
         if not self._was_loaded:
             self._epoch, self._counts_source_batches = Epoch(), False
         self._was_loaded = False
         if isinstance(self._way, Dealer):
             return self._way.batches(self._epoch)
         batches = self._way.batches(self._epoch, self._counts_source_batches)
-        self._unfinished = batches if isinstance(self._source, Iterator) else None
+        self._only_pass = batches if is_read_once(self._source) else None
         return batches
 
     def state_dict(self) -> dict[str, Any]:

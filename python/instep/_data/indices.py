@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from torch.utils.data import (
@@ -25,6 +25,8 @@ from instep._runtime.collectives import broadcast_object, gather_objects
 
 _INDICES_COMPARED = 16384
 _SAMPLES_COMPARED = 6
+# Of such samples only the labels can be compared, and those say little.
+_NOISY_SAMPLES_COMPARED = 64
 
 
 def goes_by_indices(source: Iterable[Any]) -> bool:
@@ -80,16 +82,17 @@ def find_division(
     if len(set(sizes)) == 1:
         if len(set(map(frozenset, orders))) > 1 and not all(are_over_all):
             return _division_by_sampler(orders, audience), True
-        batches = broadcast_object(_pairs_among(batches))
-    division = _division_by_dataset(source, batches[:_SAMPLES_COMPARED], audience)
-    if division == Division.WHOLE and audience.data.size > 1:
-        _check_collator(source, broadcast_object(batches[:_SAMPLES_COMPARED]))
+        batches = broadcast_object(_pairs_among(batches, _NOISY_SAMPLES_COMPARED))
+    division = _division_by_dataset(source, batches, audience)
+    if division == Division.WHOLE and audience.data.size > 1 and batches:
+        _check_collator(source, batches[0])
     return division, False
 
 
-def _pairs_among(batches: list[Any]) -> list[Any]:
-    firsts = range(0, len(batches), max(2, 2 * len(batches) // _SAMPLES_COMPARED))
-    return [keys for first in firsts for keys in batches[first : first + 2]]
+def _pairs_among(keys: Sequence[Any], count: int) -> list[Any]:
+    """Neighbours from all over, since the labels of sorted data would tell distant ones apart."""
+    firsts = range(0, len(keys), 2 * max(1, len(keys) // count))
+    return [each for first in firsts for each in keys[first : first + 2]][:count]
 
 
 def _first_keys(source: DataLoader[Any]) -> tuple[list[Any], tuple[Hashable, ...]]:
@@ -99,23 +102,23 @@ def _first_keys(source: DataLoader[Any]) -> tuple[list[Any], tuple[Hashable, ...
         sampler.data_source, Sized
     ):
         # Any order of these has all the indices, and a shuffle of a billion takes long.
-        size = len(sampler.data_source)
-        # In pairs, since the labels of sorted data would tell distant samples apart.
-        firsts = range(0, size, max(2, 2 * size // _SAMPLES_COMPARED))
-        spread = [index for first in firsts for index in range(first, min(first + 2, size))]
-        is_listed = type(batches_of(source)) is BatchSampler
-        return [[index] if is_listed else index for index in spread], tuple(spread)
+        indices = range(len(sampler.data_source))
+        spread = _pairs_among(indices, _NOISY_SAMPLES_COMPARED)
+        if type(batches := batches_of(source)) is not BatchSampler:
+            return spread, tuple(spread)
+        size = batches.batch_size if source.batch_sampler is not None else 1
+        return [list(indices[first : first + size]) for first in spread], tuple(spread)
     try:
         twin = copy.deepcopy(batches_of(source), {id(source.dataset): source.dataset})
     except (TypeError, RuntimeError):  # It holds a lock or a file, say.
         twin = batches_of(source)
-    batches, indices = [], []
+    drawn, seen = [], []
     for keys in twin:
-        batches.append(list(keys) if is_batched else keys)
-        indices += _indices_in(batches[-1])
-        if len(indices) >= _INDICES_COMPARED:
+        drawn.append(list(keys) if is_batched else keys)
+        seen += _indices_in(drawn[-1])
+        if len(seen) >= _INDICES_COMPARED:
             break
-    return batches, tuple(indices)
+    return drawn, tuple(seen)
 
 
 def _indices_in(keys: Any) -> list[Hashable]:
@@ -137,6 +140,22 @@ def _division_by_sampler(orders: tuple[tuple[Hashable, ...], ...], audience: Aud
 def _division_by_dataset(source: DataLoader[Any], keys: list[Any], audience: Audience) -> Division:
     if source.batch_sampler is not None:
         keys = [batch[:1] for batch in keys]
+    division, steady = _compare_samples(source, _pairs_among(keys, _SAMPLES_COMPARED), audience)
+    if division != Division.WHOLE or audience.data.size == 1 or steady is None:
+        return division
+    division, steady = _compare_samples(source, keys, audience)
+    if division == Division.WHOLE and steady is not None:
+        # Where all but the labels is noise, two halves of the data may look alike.
+        pairs = list(zip(steady[::2], steady[1::2], strict=False))
+        if 4 * sum(first != second for first, second in pairs) < max(len(pairs), 1):
+            raise undecidable("its dataset gives other values each time it is asked for a sample")
+    return division
+
+
+def _compare_samples(
+    source: DataLoader[Any], keys: list[Any], audience: Audience
+) -> tuple[Division, list[list[bytes | None]] | None]:
+    """If they have noise, it also returns what is steady in the first replica's."""
     steady = _steady_parts(source, keys, copy.copy)
     dataset = source.dataset
     subset = digest_of(dataset.indices) if isinstance(dataset, Subset) else None
@@ -148,23 +167,14 @@ def _division_by_dataset(source: DataLoader[Any], keys: list[Any], audience: Aud
         (*each[:2], *(leaf for place, leaf in enumerate(own) if place not in noisy))
         for each, own in zip(facts, leaves, strict=True)
     ]
-    division = _known(audience.division_of(labels))
-    # Where all but the labels is noise, two halves of the data may look alike.
-    distinct = {tuple(each) for each in facts[0][2]}
-    tells_samples_apart = len(distinct) == len(set(map(digest_of, keys))) > 1
-    if noisy and division == Division.WHOLE and audience.data.size > 1 and not tells_samples_apart:
-        raise undecidable("its dataset gives other values each time that it is asked for a sample")
-    return division
+    return _known(audience.division_of(labels)), facts[0][2] if noisy else None
 
 
-def _check_collator(source: DataLoader[Any], keys: list[Any]) -> None:
-    if source.batch_sampler is None or source.collate_fn is default_collate or not keys:
+def _check_collator(source: DataLoader[Any], batch: Any) -> None:
+    if source.batch_sampler is None or source.collate_fn is default_collate:
         return
-    size = source.batch_size
-    batch = (
-        list(itertools.islice(itertools.cycle(itertools.chain(*keys)), size)) if size else keys[0]
-    )
-    everyones = gather_objects(_steady_parts(source, [batch], source.collate_fn)[0])
+    collate = copy.copy(source.collate_fn)  # It may count its calls.
+    everyones = gather_objects(_steady_parts(source, [batch], collate)[0])
     if any(None not in part and len(set(part)) > 1 for part in zip(*everyones, strict=False)):
         raise undecidable("its collate_fn gives the replicas different batches of the same samples")
 

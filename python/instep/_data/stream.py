@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from instep._data.audience import ROUND, Audience, Division, read, undecidable
@@ -15,6 +15,14 @@ from instep._runtime import job, rehearsal
 from instep._runtime.collectives import broadcast_object, gather_objects
 
 _Batches = list[Any]
+
+
+def is_read_once(source: Iterable[Any]) -> bool:
+    """An iterator may start over in its `__iter__`, as prefetchers do, unless that does nothing."""
+    if not isinstance(source, Iterator):
+        return False
+    code = getattr(type(source).__iter__, "__code__", None)
+    return code is None or code.co_code == (lambda self: self).__code__.co_code
 
 
 class Stream:
@@ -39,13 +47,17 @@ class Stream:
             self._try_some_batches()  # The length depends on it, and one replica may ask alone.
 
     def _try_some_batches(self) -> None:
-        with self._draws.lent(broadcast_object(self._draws.states())):
-            tried = read(iter(self._source), ROUND)
-        if isinstance(self._source, Iterator):
+        start = broadcast_object(self._draws.states())
+        _, tried = self._find_division(start, *self._open_at(start))
+        if is_read_once(self._source):
             self._source = itertools.chain(tried, self._source)
         else:
             self._batches_tried = len(tried)
-        self.division = self._division_of(tried)
+
+    def _open_at(self, start: States) -> tuple[Iterator[Any], _Batches]:
+        with self._draws.lent(dict(start)):
+            batches = iter(self._source)
+            return batches, read(batches, ROUND)
 
     def __len__(self) -> int:
         steps, rest = divmod(self._total(), self._audience.data.size)
@@ -57,7 +69,7 @@ class Stream:
             raise TypeError("This loader's data has no length.")
         return sum(self._lengths[each] or 0 for each in self._audience.readers(self.division))
 
-    def batches(self, epoch: Epoch, taken_by_each: bool) -> Iterator[Any]:
+    def batches(self, epoch: Epoch, taken_by_each: bool) -> Generator[Any, None, None]:
         """`taken_by_each` says that the position counts the batches of the source."""
         steps = self._alone(epoch) if job.world_size() == 1 else self._together(epoch)
         if taken_by_each and self.division == Division.WHOLE:
@@ -96,13 +108,17 @@ class Stream:
         else:
             with self._rewound(epoch.start):
                 _, batches, first = open_source()
-        self.division = self.division or self._division_of(first)
+        if self.division is None:
+            batches, first = self._find_division(epoch.start, batches, first)
         if self.division == Division.WHOLE and job.ordinal() != 0:
             batches, first = iter(()), []
         private = lent | private_states(seed_from(epoch.start))
         return self._steps(self._rounds(batches, first, private))
 
-    def _division_of(self, first: _Batches) -> Division:
+    def _find_division(
+        self, start: States, batches: Iterator[Any], first: _Batches
+    ) -> tuple[Iterator[Any], _Batches]:
+        """Returns what to go on with, as it may have opened the source again."""
         digests = tuple(map(digests_of_leaves, first))
         labels = gather_objects((self._lengths[job.ordinal()], digests))
         division = self._audience.division_of(labels)
@@ -114,8 +130,12 @@ class Stream:
         if division == Division.WHOLE and is_constant and self._audience.data.size > 1:
             raise undecidable("its first batches are all the same")
         if division == Division.BY_DATA_RANK and _have_a_part_in_common([x for _, x in labels]):
-            raise undecidable("one part of its batches is the same on all, and another is not")
-        return division
+            # That part is drawn from the equal seeds, unless the rest is noise that they miss.
+            batches, first = (batches, []) if is_read_once(self._source) else self._open_at(start)
+            if not all(gather_objects(tuple(map(digests_of_leaves, first)) == digests)):
+                raise undecidable("one part of its batches is the same on all, and another is not")
+        self.division = division
+        return batches, first
 
     def _rounds(self, batches: Iterator[Any], some: _Batches, host: States) -> Iterator[_Batches]:
         """Once the source has ended, they are empty."""

@@ -48,9 +48,18 @@ class Spread:
             self._buffers += [(module._buffers, name) for name in _saved_buffers(module)]
 
     def average_statistics(self) -> None:
-        if self._buffers and self.data.size > 1:
-            buffers = [x for table, name in self._buffers if (x := table.get(name)) is not None]
-            core.average_statistics(buffers, self.data.ordinals)
+        if not self._buffers or self.data.size == 1:
+            return
+        buffers = [x for table, name in self._buffers if (x := table.get(name)) is not None]
+        applied = set(map(id, core.average_statistics(buffers, self.data.ordinals)))
+        if applied and (model := self.model()) is not None:
+            name = next(name for name, x in named_saved_buffers(model) if id(x) in applied)
+            raise RuntimeError(
+                f"The replicas have drifted apart: the buffer {name} took a mean over each one's "
+                "own batch, and that was put to use before the optimizer's step could average it. "
+                'Pass the mean through instep.all_reduce(mean, "mean"), or register the buffer '
+                "with persistent=False if each is meant to have its own."
+            )
 
 
 _spreads: weakref.WeakKeyDictionary[nn.Module, Spread] = weakref.WeakKeyDictionary()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from instep._base.user_code import is_users_file
 from instep._patches.imports import after_import
 
 
@@ -71,8 +72,11 @@ def apply(patches: Iterable[Patch]) -> None:
     functions: dict[int, Any] = {}
 
     def apply_one(patch: Patch, module: ModuleType) -> None:
+        owner, name = patch.place_in(module)
+        if not hasattr(owner, name) and is_users_file(getattr(module, "__file__", None) or ""):
+            return  # The user's own module of that name, such as a kernels.py.
         original, patched = patch.apply_to(module)
-        if patch.place_in(module)[0] is module:
+        if owner is module:
             functions[id(original)] = patched
 
     for patch in patches:

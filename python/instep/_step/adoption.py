@@ -1,13 +1,14 @@
 """Makes what an optimizer holds beside a parallel model, such as a head, as parallel as that."""
 
 import gc
+from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from instep._parallel.data.batch_norm import synchronize_batch_norms
 from instep._parallel.data.reducer import Reducer, reductions_of
-from instep._parallel.models import Spread, remember, spreads, spreads_of
-from instep._runtime.mesh import Mesh
+from instep._parallel.models import Spread, spreads, spreads_of
 from instep._sharding.comparison import take_first_replicas
 from instep._sharding.layout import layout_of
 
@@ -40,31 +41,30 @@ def adopt(free: list[Tensor], beside: Spread) -> None:
     beside.reducer.take(each for each in free if not each.is_cpu)
     if on_cpu := [each for each in free if each.is_cpu]:
         Reducer(on_cpu, beside.data)
-    for module in _owners_of(free):
-        if buffers := list(module.buffers()):
-            take_first_replicas(buffers, None)
-            synchronize_batch_norms(module, beside.data)
-            remember(module, Mesh(**beside.mark), beside.reducer)
+    for norm in _batch_norms_beside(free):
+        synchronize_batch_norms(norm, beside.data)
 
 
-def _owners_of(free: list[Tensor]) -> list[nn.Module]:
-    """The largest modules that train only these. A parameter does not know its module."""
-    places = {id(each): place for place, each in enumerate(free)}
-    trained = {}
-    for each in gc.get_objects():
-        if (
-            issubclass(type(each), nn.Module)
-            and (ids := _trained_ids(each))
-            and ids <= places.keys()
-        ):
-            trained[each] = ids
-    inner = {part for module in trained for part in list(module.modules())[1:]}
-    roots = (module for module in trained if module not in inner)
-    return sorted(roots, key=lambda module: min(map(places.__getitem__, trained[module])))
+def _batch_norms_beside(free: list[Tensor]) -> list[nn.Module]:
+    """Those that own one, and those without parameters whose sibling does.
 
+    A parameter does not know its module. What else is alive differs between replicas, so no
+    collective may depend on it.
+    """
+    ids = set(map(id, free))
 
-def _trained_ids(module: nn.Module) -> set[int]:
-    try:
-        return {id(each) for each in nn.Module.parameters(module) if each.requires_grad}
-    except (AttributeError, RuntimeError):  # Another thread is still building it.
-        return set()
+    def parts(module: Any, table: str) -> list[Any]:
+        # Another thread may still be building it.
+        found = getattr(module, "__dict__", {}).get(table, {})
+        return [each for each in list(found.values()) if each is not None]
+
+    def is_owner(module: nn.Module) -> bool:
+        return not ids.isdisjoint(map(id, parts(module, "_parameters")))
+
+    found = []
+    for module in (each for each in gc.get_objects() if issubclass(type(each), nn.Module)):
+        family = [module, *parts(module, "_modules")]
+        if any(map(is_owner, family)):
+            norms = (each for each in family if isinstance(each, _BatchNorm))
+            found += [each for each in norms if is_owner(each) or not parts(each, "_parameters")]
+    return found

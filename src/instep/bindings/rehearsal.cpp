@@ -55,7 +55,7 @@ py::dict describe_record(const runtime::Rehearsal::Record& record) {
     collectives.append(py::make_tuple(call.meeting->kind, call.meeting->group_size,
                                       bytes_moved(call), *program.lines[i]));
   }
-  return py::dict("text"_a = target::accelerator().print(program, /*with_lines=*/true),
+  return py::dict("text"_a = target::tpu().print(program, /*with_lines=*/true),
                   "is_joint"_a = program.is_joint, "runs"_a = record.runs,
                   "line"_a = *program.line_near(program.calls.size() - 1),
                   "least_bytes"_a = least_bytes(program), "other_bytes"_a = record.other_bytes,

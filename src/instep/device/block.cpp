@@ -26,7 +26,7 @@ void draw_anew(const lower::Plan& plan, Device& device, std::span<graph::Number>
 
 Key Block::signature_of(const Tensors& inputs) {
   Device& device = device_of_block(inputs);
-  Key key{device.id().index(), device.target().has_kernels ? 1 : 0,
+  Key key{device.id().index(), device.target().lowering_key(),
           static_cast<int64_t>(device.precision()),
           static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
   // Inputs that share a storage, or a value, are one operand.

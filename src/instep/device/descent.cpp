@@ -50,8 +50,11 @@ Form form_of(const lower::Arguments& arguments) {
 
 graph::Descent descent_of(const lower::Arguments& arguments, const lower::Plan& plan) {
   const bool is_collective = plan.fragment && plan.fragment->has_effect;
+  const auto is_a_part = [](const auto& x) {
+    return x->defined() && x->has_storage() && x->nbytes() < x->storage().nbytes();
+  };
   return {.form = is_collective ? Form::kCollective : form_of(arguments),
-          .writes_in_place = !plan.writes.empty(),
+          .writes_a_part = !plan.writes.empty() && std::ranges::any_of(arguments.tensors, is_a_part),
           .is_random = plan.is_random};
 }
 
@@ -61,7 +64,7 @@ graph::Lineage lineage_of(const at::Tensor& tensor) {
   return storage.is_on_host() || !storage.value() ? graph::Lineage{} : storage.value()->lineage;
 }
 
-void set_lineage(const at::Tensor& tensor, graph::Lineage lineage) {
+void set_lineage(const at::Tensor& tensor, const graph::Lineage& lineage) {
   Storage& storage = storage_of(tensor);
   const auto recording = storage.device().executor().record();
   if (storage.value()) storage.value()->lineage = lineage;

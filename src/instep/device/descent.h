@@ -12,6 +12,6 @@ graph::Descent descent_of(const lower::Arguments& arguments, const lower::Plan& 
 // Of a tensor's whole storage. One on the host counts as this replica's own.
 graph::Lineage lineage_of(const at::Tensor& tensor);
 // For a tensor that a collective has just filled.
-void set_lineage(const at::Tensor& tensor, graph::Lineage lineage);
+void set_lineage(const at::Tensor& tensor, const graph::Lineage& lineage);
 
 }  // namespace instep::device

@@ -229,7 +229,7 @@ Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stac
 Op::PlanPtr Op::plan_for(Arguments& arguments, const Storages& storages, Device& device,
                          int64_t step) {
   Key& key = arguments.signature;
-  key.push_back(device.target().has_kernels ? 1 : 0);
+  key.push_back(device.target().lowering_key());
   key.push_back(static_cast<int64_t>(device.precision()));
   for (size_t i = 0; i < storages.size(); ++i) {
     const hlo::Type* content = storages[i]->content();

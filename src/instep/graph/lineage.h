@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 
 #include "instep/hlo/type.h"
 
@@ -23,10 +24,13 @@ struct Lineage {
   // Those that a backward pass has used, such as dropout's, count as local data instead.
   bool has_random_numbers = false;
   Statistic statistic = Statistic::kNone;
+  // A mean shares this with all that follows from it alone. It is set once any of them is applied
+  // to other data, as averaging the mean later cannot mend what came of that.
+  std::shared_ptr<bool> was_applied = nullptr;
 };
 
 // That of what all replicas hold alike.
-inline constexpr Lineage kCommonLineage{.has_local_data = false};
+inline const Lineage kCommonLineage{.has_local_data = false};
 
 // How an op passes lineages on.
 struct Descent {
@@ -39,8 +43,7 @@ struct Descent {
     kCollective
   };
 
-  // `operands` is a range of pointers to values. A mean among them that is put to use, and not
-  // only added up, stops being one: averaging it later could not mend what came of it.
+  // `operands` is a range of pointers to values.
   template <class Operands>
   Lineage of(const Operands& operands, bool is_in_backward) const {
     using enum Lineage::Statistic;
@@ -51,39 +54,47 @@ struct Descent {
       result.has_local_data |= each.has_local_data;
       result.has_averaged_gradient |= each.has_averaged_gradient;
       result.has_random_numbers |= each.has_random_numbers;
-      if (each.statistic > result.statistic) result.statistic = each.statistic;
+      result.statistic = std::max(result.statistic, each.statistic);
+      if (each.was_applied && (!result.was_applied || *each.was_applied))
+        result.was_applied = each.was_applied;
     }
     if (is_in_backward) return {.has_averaged_gradient = result.has_averaged_gradient};
-    if (result.statistic == kMean && !keeps_means(operands)) {
-      result.statistic = kOther;
+    if (result.was_applied && applies_a_mean(operands)) {
       for (const auto& operand : operands) {
-        if (operand->lineage.statistic == kMean) operand->lineage.statistic = kOther;
+        if (operand->lineage.was_applied) *operand->lineage.was_applied = true;
       }
+      result.was_applied = nullptr;
+      result.statistic = kOther;
     }
-    if (result.statistic == kNone && form == Form::kBatchMean) result.statistic = kMean;
+    if (result.statistic == kMean && !is_linear()) result.statistic = kOther;
+    if (result.statistic == kNone && form == Form::kBatchMean) {
+      result.statistic = kMean;
+      result.was_applied = std::make_shared<bool>(false);
+    }
     const bool reduces = form == Form::kBatchSum || form == Form::kBatchReduction;
     if (result.statistic == kNone && reduces && result.has_local_data) result.statistic = kOther;
     return result;
   }
 
-  // An array that is larger than the means beside it is taken for a batch.
+  bool is_linear() const { return form != Form::kOther && form != Form::kBatchReduction; }
+
+  // A mean may be added to an array of its own size, as in a moving average, or meet a scalar.
   template <class Operands>
-  bool keeps_means(const Operands& operands) const {
+  bool applies_a_mean(const Operands& operands) const {
     int64_t largest_mean = 0;
     int64_t largest_other = 0;
     for (const auto& operand : operands) {
       const Lineage& each = operand->lineage;
-      const bool is_mean = each.statistic == Lineage::Statistic::kMean;
-      if (!is_mean && !each.has_local_data) continue;
-      int64_t& largest = is_mean ? largest_mean : largest_other;
+      if (!each.was_applied && !each.has_local_data) continue;
+      int64_t& largest = each.was_applied ? largest_mean : largest_other;
       largest = std::max(largest, hlo::element_count(operand->type.shape));
     }
-    const bool is_linear = form != Form::kOther && form != Form::kBatchReduction;
-    return is_linear && (writes_in_place || largest_other <= largest_mean);
+    return is_linear() ? !writes_a_part && largest_other > largest_mean : largest_other > 1;
   }
 
   Form form = Form::kOther;
-  bool writes_in_place = false;
+  // Then the whole of what it writes to is an operand, whatever the size of that part.
+  bool writes_a_part = false;
   bool is_random = false;
 };
 

@@ -30,7 +30,7 @@ void push(Step& step, hlo::DType dtype, const Number& number) {
 std::span<const ValuePtr> Trace::append(const FragmentPtr& fragment,
                                         std::span<const ValuePtr> arrays,
                                         std::span<const Number> numbers, Line line,
-                                        Lineage lineage) {
+                                        const Lineage& lineage) {
   if (nodes_.empty()) start_ = std::chrono::steady_clock::now();
   const size_t first_operand = operands_.size();
   int depth = 1;

@@ -18,7 +18,7 @@ class Trace {
   // Appends a call, and returns its results, which are valid until the next call.
   std::span<const ValuePtr> append(const FragmentPtr& fragment, std::span<const ValuePtr> arrays,
                                    std::span<const Number> numbers, Line line,
-                                   Lineage lineage = {});
+                                   const Lineage& lineage = {});
 
   // Notes that `result` replaces `previous` in some storage, so it should take over its buffer.
   void overwrite(const ValuePtr& previous, const ValuePtr& result);

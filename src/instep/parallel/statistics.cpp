@@ -50,15 +50,18 @@ at::Tensor batch_norm(const at::Tensor& x, const BatchNormState& state, double m
   return y.to(x.scalar_type());
 }
 
-void average_statistics(const collective::Tensors& buffers, const collective::Group& group) {
+Tensors average_statistics(const Tensors& buffers, const collective::Group& group) {
   const c10::NoGradGuard no_grad;
-  collective::Tensors statistics;
+  Tensors statistics;
+  Tensors applied;
   for (const at::Tensor& buffer : buffers) {
     if (!buffer.is_xla() || !buffer.is_floating_point()) continue;
-    if (device::lineage_of(buffer).statistic == graph::Lineage::Statistic::kMean)
-      statistics.push_back(buffer);
+    const graph::Lineage lineage = device::lineage_of(buffer);
+    if (lineage.statistic != graph::Lineage::Statistic::kMean) continue;
+    statistics.push_back(buffer);
+    if (*lineage.was_applied) applied.push_back(buffer);
   }
-  if (statistics.empty()) return;
+  if (statistics.empty()) return {};
   const collective::Tensors means = collective::run({.name = "the averaging of buffers",
                                                      .kind = collective::Kind::kAllReduce,
                                                      .op = collective::Reduce::kMean,
@@ -69,6 +72,7 @@ void average_statistics(const collective::Tensors& buffers, const collective::Gr
     statistics[i].variable_data().copy_(means[i]);
     device::set_lineage(statistics[i], graph::kCommonLineage);
   }
+  return applied;
 }
 
 }  // namespace instep::parallel

@@ -57,10 +57,11 @@ std::vector<int64_t> exchange_ids(const Platform& platform, int64_t own) {
 }  // namespace
 
 Devices open_devices(const Platform& platform, int places) {
-  Devices devices{.client = platform.target().has_host_memory
-                                ? host_client(platform.plugin_path, places)
-                                : accelerator_client(platform)};
+  const bool is_cpu = target::is_cpu_plugin(platform.plugin_path);
+  Devices devices{.client = is_cpu ? host_client(platform.plugin_path, places)
+                                   : accelerator_client(platform)};
   const pjrt::Client& client = *devices.client;
+  devices.target = is_cpu ? &target::cpu() : &target::of_accelerator(client.platform());
   const auto found = client.devices();
   TORCH_CHECK_VALUE(std::ssize(found) >= places, "This host has too few devices for ", places,
                     " replicas: ", client.platform(), " has ", found.size(), ".");

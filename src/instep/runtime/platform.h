@@ -21,13 +21,12 @@ struct Platform {
   // Chooses the device, if the plugin shows every process all of the host's.
   int local_ordinal = 0;
   double timeout_seconds = 0;
-
-  const target::Target& target() const { return target::of_plugin(plugin_path); }
 };
 
 // A started platform.
 struct Devices {
   std::shared_ptr<const pjrt::Client> client;
+  const target::Target* target = nullptr;
   // By place.
   std::vector<PJRT_Device*> own;
   // For each of the job's ordinals, the number by which the client knows its device.

@@ -26,10 +26,9 @@ std::string describe_compiler(const pjrt::Plugin& plugin) {
               std::filesystem::file_size(plugin.path(), ignored), " ", flags ? flags : "");
 }
 
-pjrt::CompileOptions options_on(const Devices& devices, const target::Target& target,
-                                bool is_joint) {
-  pjrt::CompileOptions options = target.compile_options(devices.client->platform(), is_joint,
-                                                        static_cast<int>(devices.ids.size()));
+pjrt::CompileOptions options_on(const Devices& devices, bool is_joint) {
+  pjrt::CompileOptions options =
+      devices.target->compile_options(is_joint, static_cast<int>(devices.ids.size()));
   if (is_joint) options.devices = devices.ids;
   // A portable program is compiled for the host's first GPU, which may be another process's.
   if (options.is_portable && devices.own.size() == 1) {
@@ -53,10 +52,13 @@ void free_unwanted_outputs(const graph::Step& step) {
 }  // namespace
 
 PluginEngine::PluginEngine(const Platform& platform, int places)
-    : Engine(platform.target()),
-      devices_(open_devices(platform, places)),
-      alone_(options_on(devices_, target(), /*is_joint=*/false)),
-      joint_(options_on(devices_, target(), /*is_joint=*/true)),
+    : PluginEngine(open_devices(platform, places)) {}
+
+PluginEngine::PluginEngine(Devices devices)
+    : Engine(*devices.target),
+      devices_(std::move(devices)),
+      alone_(options_on(devices_, /*is_joint=*/false)),
+      joint_(options_on(devices_, /*is_joint=*/true)),
       copier_(client(), alone_),
       disk_(DiskCache::default_folder()),
       compiler_(describe_compiler(client().plugin())),

@@ -24,6 +24,8 @@ class PluginEngine final : public Engine {
   PJRT_Device* device(int place) const { return devices_.own[place]; }
 
  private:
+  explicit PluginEngine(Devices devices);
+
   // Loads it from disk if it is there.
   std::optional<pjrt::Executable> compile(const graph::Program& program) override;
   pjrt::Buffer buffer_of(int place, const hlo::Type& type, const void* data) const;

@@ -23,7 +23,7 @@ class Rehearsal final : public Engine {
     int64_t other_bytes = 0;
   };
 
-  explicit Rehearsal(Platform cpu) : Engine(target::accelerator()), host_data_(std::move(cpu)) {}
+  explicit Rehearsal(Platform cpu) : Engine(target::tpu()), host_data_(std::move(cpu)) {}
 
   // This process's, or null.
   static std::shared_ptr<Rehearsal>& current();

@@ -2,19 +2,29 @@
 
 #include <filesystem>
 
+#include "instep/target/accelerator.h"
+
 namespace instep::target {
 
-const Target& of_plugin(const std::string& path) {
-  return std::filesystem::path(path).filename() == "xla_cpu_pjrt.so" ? cpu() : accelerator();
+bool is_cpu_plugin(const std::string& path) {
+  return std::filesystem::path(path).filename() == "xla_cpu_pjrt.so";
 }
 
-pjrt::CompileOptions exact_options(std::string_view platform, int replicas) {
+const Target& of_accelerator(std::string_view platform) {
+  if (platform == "cuda" || platform == "rocm") return gpu();
+  return platform == "tpu" ? tpu() : unknown_accelerator();
+}
+
+pjrt::CompileOptions exact_options(int replicas) {
   pjrt::CompileOptions options{.replicas = replicas};
   // A bf16 result must be rounded where eager PyTorch rounds it.
   options.flags["xla_allow_excess_precision"] = false;
-  // maximum and minimum must return NaN for NaN. Any other plugin may use the CPU's compiler.
-  if (platform != "tpu" && platform != "cuda") options.flags["xla_cpu_enable_fast_min_max"] = false;
   return options;
+}
+
+void keep_cpu_compiler_exact(pjrt::CompileOptions& options) {
+  // maximum and minimum must return NaN for NaN.
+  options.flags["xla_cpu_enable_fast_min_max"] = false;
 }
 
 }  // namespace instep::target

@@ -10,7 +10,7 @@
 
 namespace instep::target {
 
-// All that differs between platforms. No other code asks which one it is on. The defaults are those
+// All that differs between platforms. No other C++ asks which one it is on. The defaults are those
 // of a device that Instep reaches through PJRT alone.
 struct Target {
   // Whether programs may call the kernels in cpu/.
@@ -25,11 +25,13 @@ struct Target {
   bool stores_device = true;
   // Whether float32 products follow torch.set_float32_matmul_precision.
   bool has_precisions = true;
+  // Whether its compiler multiplies matrices of 64-bit integers.
+  bool has_long_products = false;
   // Whether each op's rounding is kept from merging with the next one's. See Context::seal.
   bool seals_results = false;
 
   // For one replica's program. A joint one holds collectives, and all replicas run it together.
-  pjrt::CompileOptions (*compile_options)(std::string_view platform, bool is_joint, int replicas);
+  pjrt::CompileOptions (*compile_options)(bool is_joint, int replicas);
   // All about the hardware that decides what the compiler makes.
   std::string (*describe_hardware)(const pjrt::Client& client);
 
@@ -40,6 +42,11 @@ struct Target {
   bool (*suits_bursts)(const graph::Program& program,
                        std::chrono::steady_clock::duration took) = nullptr;
 
+  // Targets with the same one lower each op alike.
+  int64_t lowering_key() const {
+    return int64_t{has_kernels} + (2 * int64_t{has_long_products}) + (4 * int64_t{seals_results});
+  }
+
   // The StableHLO that its compiler gets.
   std::string print(const graph::Program& program, bool with_lines = false) const {
     return graph::print(program, place_barriers ? place_barriers(program) : graph::Barriers{},
@@ -49,12 +56,16 @@ struct Target {
 
 // XLA's CPU plugin.
 const Target& cpu();
-// GPUs, TPUs and any other plugin.
-const Target& accelerator();
+const Target& gpu();
+const Target& tpu();
 
-const Target& of_plugin(const std::string& path);
+bool is_cpu_plugin(const std::string& path);
+// For any other plugin, by the name that its client gives its platform.
+const Target& of_accelerator(std::string_view platform);
 
 // The options that every target needs for eager PyTorch's numbers.
-pjrt::CompileOptions exact_options(std::string_view platform, int replicas);
+pjrt::CompileOptions exact_options(int replicas);
+// And those that XLA's CPU compiler needs for them.
+void keep_cpu_compiler_exact(pjrt::CompileOptions& options);
 
 }  // namespace instep::target

@@ -9,8 +9,8 @@ Value product(Value a, Value b, Value bias = {}) {
   require(a.dtype() != DType::kBool, "a product of bools");
   // This applies the shape rules for both paths; if it goes unused, it is not printed.
   Value result = matmul(a, b, arithmetic_dtype(a.dtype()));
-  if (byte_size(a.dtype()) == 8 && is_integer(a.dtype()) && !context().target().has_kernels) {
-    // The TPU compiler has no product of these, and fuses the terms into their sum.
+  if (byte_size(a.dtype()) == 8 && is_integer(a.dtype()) && !context().target().has_long_products) {
+    // The compiler fuses the terms into their sum.
     result = reduce_sum(unsqueeze(a, a.rank()) * unsqueeze(b, b.rank() - 2), {a.rank() - 1});
   }
   if (bias) result = result + broadcast_to(widened(bias), result.shape());

@@ -10,8 +10,9 @@
 namespace instep::target {
 namespace {
 
-pjrt::CompileOptions cpu_options(std::string_view platform, bool is_joint, int replicas) {
-  pjrt::CompileOptions options = exact_options(platform, is_joint ? replicas : 1);
+pjrt::CompileOptions cpu_options(bool is_joint, int replicas) {
+  pjrt::CompileOptions options = exact_options(is_joint ? replicas : 1);
+  keep_cpu_compiler_exact(options);
   auto& flags = options.flags;
   // Devices are partitions, since only among those can the all_to_all of different programs meet.
   if (!is_joint) options.partitions = replicas;
@@ -49,6 +50,7 @@ const Target& cpu() {
                                   .has_host_memory = true,
                                   .stores_device = false,
                                   .has_precisions = false,
+ .has_long_products = true,
                                   .seals_results = true,
                                   .compile_options = cpu_options,
                                   .describe_hardware = describe_processor,
