@@ -29,7 +29,7 @@ import instep
 import instep.lightning
 from instep._launch.spawning import spawn
 from instep._patches import patch, table
-from instep._runtime import rehearsal
+from instep._runtime import job, rehearsal
 
 
 def on_two(work):
@@ -222,6 +222,71 @@ def stops_together():
     return on_two(work) == [2, 2]
 
 
+def frees_a_storage():
+    return storage_of(1, 2).resize_(0).nbytes() == 0
+
+
+def distributes(name):
+    from torch.distributed.tensor import _api
+
+    mesh = instep.Mesh(data=1).to_device_mesh()
+    if name == "distribute_module":
+        return _api.distribute_module(Net(), mesh).up.weight.device_mesh == mesh
+    return _api.distribute_tensor(torch.ones(2), mesh).full_tensor().tolist() == [1, 1]
+
+
+def chooses_the_backend():
+    def work():
+        dist.init_process_group()
+        dist.all_reduce(x := torch.ones(()).to("xla"))
+        return x.item()
+
+    return on_two(work) == [2, 2]
+
+
+def wraps_in_fsdp(module, **options):
+    job.is_launched = True
+    instep.Mesh(data=1).to_device_mesh()
+    return dist.fsdp.FullyShardedDataParallel(module, **options).compute_device.type == "xla"
+
+
+def fakes_one_device():
+    with torch._subclasses.FakeTensorMode():
+        return torch.empty(1, device="xla").device == torch.device("xla:0")
+
+
+def in_a_replica(probe):
+    def attempt():
+        job.is_launched = True
+        torch.ones(1).to("xla")
+        return probe()
+
+    return attempt
+
+
+def enters_the_device():
+    with torch.accelerator.device_index(0):
+        return True
+
+
+ACCELERATOR = {
+    "_get_accelerator": lambda: torch.get_device_module.__wrapped__() is torch.xla,
+    "_accelerator_getAccelerator": torch.accelerator.is_available,
+    "_accelerator_getDeviceIndex": lambda: torch.accelerator.current_device_index() == 0,
+    "_accelerator_setDeviceIndex": lambda: not torch.accelerator.set_device_index(0),
+    "_accelerator_exchangeDevice": enters_the_device,
+    "_accelerator_maybeExchangeDevice": enters_the_device,
+    "_accelerator_getStream": lambda: torch.accelerator.current_stream(0).device.type == "xla",
+    "_accelerator_setStream": lambda: not torch.accelerator.set_stream(torch.xla.Stream()),
+    "_accelerator_synchronizeDevice": lambda: not torch.accelerator.synchronize(),
+    "_accelerator_isAllocatorInitialized": torch.accelerator.memory_stats,
+    "_accelerator_emptyCache": lambda: not torch.accelerator.empty_cache(),
+    "_accelerator_getDeviceStats": torch.accelerator.memory_stats,
+    "_accelerator_getMemoryInfo": torch.accelerator.get_memory_info,
+    "_accelerator_resetPeakStats": lambda: not torch.accelerator.reset_peak_memory_stats(),
+    "pin_memory": lambda: len(list(DataLoader(range(2), pin_memory=True))) == 2,
+}
+
 # By the end of a patch's target.
 PROBES = {
     "_seed_custom_device": seeds_the_device,
@@ -235,6 +300,15 @@ PROBES = {
     "_set_from_file": pickles,
     "byteswap": swaps_bytes,
     "_new_shared": refuses_shared_memory,
+    "resize_": frees_a_storage,
+    "FullyShardedDataParallel": lambda: wraps_in_fsdp(Net(), device_id=0),
+    "_get_compute_device": lambda: wraps_in_fsdp(nn.ReLU()),
+    "_is_indexed_device_type": fakes_one_device,
+    "DeviceMesh": lambda: instep.Mesh(data=1).to_device_mesh().get_group().size() == 1,
+    "distribute_tensor": lambda: distributes("distribute_tensor"),
+    "distribute_module": lambda: distributes("distribute_module"),
+    "init_process_group": chooses_the_backend,
+    **{name: in_a_replica(probe) for name, probe in ACCELERATOR.items()},
     "__setstate__": lambda: trains_as_one(copy.deepcopy),
     "add_param_group": averages_a_temperature,
     "_get_total_norm": lambda: trains_as_one(clip="clip_grad_norm_", shard="parameters"),
@@ -248,7 +322,7 @@ PROBES = {
 
 
 def probe_of(row):
-    name = row.target.replace(":", ".").rpartition(".")[2]
+    name = row.target.replace(":", ".").removesuffix(".__init__").rpartition(".")[2]
     if name == "optimizer_step":
         return functools.partial(one_device_steps_alone, row.module.partition(".strategies")[0])
     return PROBES[name]

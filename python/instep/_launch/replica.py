@@ -26,6 +26,7 @@ def serve(work: Callable[[], Any], mailbox: int) -> None:
     status = 0
 
     def join_and_work() -> Any:
+        job.is_launched = True
         job.join_by_environment()
         with report.of_spawned_replica():
             return work()

@@ -3,7 +3,15 @@
 tests/patches shows for each row that its target exists, and what goes wrong without it.
 """
 
-from instep._patches import hugging_face, lightning, pytorch, rehearsed, serialization
+from instep._patches import (
+    accelerator,
+    distributed,
+    hugging_face,
+    lightning,
+    pytorch,
+    rehearsed,
+    serialization,
+)
 from instep._patches.patch import Patch
 
 _TRAINERS = "lightning.pytorch", "pytorch_lightning"
@@ -11,6 +19,8 @@ _FABRICS = "lightning.fabric", "lightning_fabric"
 
 _NO_STORAGE = "PyTorch believes that an xla tensor has no storage, and would part its views."
 _NO_ADDRESS = "It goes through the storage's address, which on the device leads nowhere."
+_BY_NUMBER = "It makes a device of a bare number, which PyTorch's C++ refuses for XLA."
+_NOT_TORCH_XLA = 'It takes "xla" to mean the SPMD of torch_xla, which has no process groups.'
 
 # From `import instep` on.
 ALWAYS = [
@@ -49,6 +59,61 @@ ALWAYS = [
         "size device",
         serialization.refuse_to_share,
         "A loader's worker would collate device tensors into memory that is not shared.",
+    ),
+    Patch(
+        "torch:UntypedStorage.resize_",
+        "",
+        distributed.resize_storage,
+        "It knows a fixed list of devices, and FSDP frees its gathered weights with it.",
+    ),
+    Patch(
+        "torch.distributed.device_mesh:DeviceMesh.__init__",
+        "self device_type _init_backend",
+        distributed.make_groups,
+        _NOT_TORCH_XLA,
+    ),
+    *(
+        Patch(
+            f"torch.distributed.tensor._api:{name}",
+            "",
+            distributed.as_on_any_device,
+            _NOT_TORCH_XLA,
+        )
+        for name in ("distribute_tensor", "distribute_module")
+    ),
+    Patch(
+        "torch.distributed.distributed_c10d:init_process_group",
+        "backend device_id",
+        distributed.choose_backend,
+        "By default it serves one kind of device, and the one backend must serve the CPU too.",
+    ),
+    Patch(
+        "torch.distributed.fsdp:FullyShardedDataParallel.__init__",
+        "self device_id",
+        distributed.name_own_device,
+        _BY_NUMBER,
+    ),
+    Patch(
+        "torch.distributed.fsdp._init_utils:_get_compute_device",
+        "device_handle",
+        distributed.find_compute_device,
+        _BY_NUMBER,
+    ),
+    Patch(
+        "torch._subclasses.fake_tensor:_is_indexed_device_type",
+        "device_type",
+        distributed.has_indices,
+        'DTensor works out shapes on fake tensors, to which "xla" and "xla:0" would differ.',
+    ),
+    *(
+        Patch(f"torch._C:{name}", "", answer, "torch.accelerator knows a fixed list of devices.")
+        for name, answer in accelerator.REPLACEMENTS.items()
+    ),
+    Patch(
+        "torch:Tensor.pin_memory",
+        "",
+        accelerator.leave_unpinned,
+        "Loaders pin their batches wherever there is an accelerator, and this one has no use for it.",
     ),
     Patch(
         "torch.nn:Module.__setstate__",

@@ -23,6 +23,8 @@ JOB_VARIABLES = (
 _member: int | None = None
 # Its place, if it has peers.
 _place: platforms.Place | None = None
+# Whether one of Instep's launchers started this process, whose accelerator is then the device.
+is_launched = False
 
 
 def device() -> torch.device:
@@ -67,6 +69,12 @@ def metrics() -> dict[str, Any]:
     return core.metrics()
 
 
+def memory_limit() -> int:
+    """The bytes that this replica's device could hold."""
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return int((core.describe_client() or {}).get("memory_limit") or host)
+
+
 def is_thread_replica() -> bool:
     return core.current_index() != 0
 
@@ -104,6 +112,7 @@ def join(store: dist.Store, rank: int, size: int) -> None:
     store = dist.PrefixStore(f"instep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     node = os.environ.get("GROUP_RANK", "")
     core.join(store, rank, size, node, VERSION, lambda: _connect_hosts(store, rank, size))
+    core.set_local_rank(local_ordinal())
     _member, _place = os.getpid(), None
     if size > 1:
         address = functools.partial(_address_towards, os.environ.get("MASTER_ADDR", "localhost"))

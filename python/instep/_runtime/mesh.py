@@ -1,7 +1,11 @@
 """Replicas arranged along named axes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
+
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from instep._runtime import job
 
@@ -37,6 +41,26 @@ class Mesh:
                 f"replica{'s' * (replicas != 1)}. Start it with `instep run --replicas {places}`, "
                 "or size the mesh with instep.world_size()."
             )
+
+    @classmethod
+    def from_device_mesh(cls, mesh: DeviceMesh, names: Sequence[str] | None = None) -> Self:
+        """`names` replace the mesh's own, as ("data", "tensor") may replace ("dp", "tp")."""
+        names = names or mesh.mesh_dim_names or ("data",)
+        if len(set(names)) != mesh.ndim or len(names) != mesh.ndim:
+            raise ValueError(
+                f"Mesh.from_device_mesh: {mesh} needs a name of its own for each dimension, not "
+                f'{names}. Pass them, as in names=("data", "tensor").'
+            )
+        if mesh.mesh.flatten().tolist() != list(range(job.world_size())):
+            raise ValueError(
+                f"Mesh.from_device_mesh: a Mesh holds all {job.world_size()} replicas in order, "
+                f"not {mesh.mesh.tolist()}. Pass what init_device_mesh returned, unsliced."
+            )
+        return cls(**dict(zip(names, mesh.shape, strict=True)))
+
+    def to_device_mesh(self) -> DeviceMesh:
+        """The same grid, for DTensor and `fully_shard`. Every replica must call it."""
+        return init_device_mesh("xla", tuple(self.axes.values()), mesh_dim_names=tuple(self.axes))
 
     def __getitem__(self, axis: str) -> Group:
         own = next(group for group in self.groups_along(axis) if job.ordinal() in group)

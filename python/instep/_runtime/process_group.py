@@ -12,6 +12,16 @@ def install() -> None:
     dist.Backend.register_backend("xla", _create, extended_api=True, devices=["cpu", "xla"])
 
 
+def ensure_default_group() -> None:
+    """Every replica calls it. A script that no launcher started is a job of one."""
+    if dist.is_initialized():
+        return
+    if job.world_size() == 1:
+        dist.init_process_group("xla", store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        dist.init_process_group("xla")
+
+
 def _create(options: Any, _backend_options: Any) -> Any:
     if job.is_thread_replica():
         raise RuntimeError(

@@ -4,6 +4,7 @@
 #include "instep/bindings/bindings.h"
 #include "instep/device/checksum.h"
 #include "instep/device/generator.h"
+#include "instep/device/storage.h"
 #include "instep/pjrt/plugin_heap.h"
 
 namespace instep::bindings {
@@ -72,6 +73,10 @@ void bind_device(py::module_& module) {
                Device& device = Device::current();
                const auto recording = device.executor().record();
                return device.backward_step;
+             }));
+  module.def("set_local_rank", [](int rank) { device::settings().local_rank = rank; });
+  module.def("resize_storage", unlocked([](const at::Tensor& x, int64_t bytes) {
+               device::resize(x.storage(), bytes);
              }));
   module.def("checksum", unlocked(device::checksum));
   module.def("metrics", torch::wrap_pybind_function(metrics));

@@ -33,8 +33,8 @@ void bind_topology(py::module_& module) {
            })
       .def("compile", [](const Topology& topology, std::string stablehlo, bool is_joint) {
         const auto replicas = static_cast<int>(topology.device_count());
-        const pjrt::Cost cost = topology.compile(
-            std::move(stablehlo), target::tpu().compile_options(is_joint, replicas));
+        const pjrt::Cost cost = topology.compile(std::move(stablehlo),
+                                                 target::tpu().compile_options(is_joint, replicas));
         return std::tuple(cost.arguments, cost.outputs, cost.donated, cost.temporaries, cost.code,
                           cost.flops);
       });

@@ -41,6 +41,7 @@ class Work final : public c10d::Work {
 Reduce reduce_of(const c10d::ReduceOp& op) {
   switch (op) {
     case c10d::ReduceOp::SUM:
+    case c10d::ReduceOp::PREMUL_SUM:
       return Reduce::kSum;
     case c10d::ReduceOp::AVG:
       return Reduce::kMean;
@@ -57,9 +58,23 @@ Reduce reduce_of(const c10d::ReduceOp& op) {
     case c10d::ReduceOp::BXOR:
       return Reduce::kXor;
     default:
-      TORCH_CHECK_VALUE(false,
-                        "The xla backend has no PREMUL_SUM. Multiply the tensor, and use SUM.");
+      TORCH_CHECK_VALUE(false, "The xla backend does not know this ReduceOp.");
   }
+}
+
+// What this replica gives to a reduction.
+Tensors terms_of(Tensors tensors, const c10d::ReduceOp& op) {
+  const auto* premultiplied =
+      op == c10d::ReduceOp::PREMUL_SUM
+          ? dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get())
+          : nullptr;
+  for (at::Tensor& x : tensors) {
+    x = x.detach();
+    if (!premultiplied) continue;
+    x = premultiplied->tensor_factor.defined() ? x * premultiplied->tensor_factor.reshape({})
+                                               : x * premultiplied->double_factor;
+  }
+  return tensors;
 }
 
 void check_fits(const at::Tensor& output, const at::Tensor& model, int64_t count,
@@ -98,7 +113,8 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return store(tensors, all_reduce(detached(tensors), reduce_of(options.reduceOp), group_));
+    return store(tensors, all_reduce(terms_of(tensors, options.reduceOp),
+                                     reduce_of(options.reduceOp), group_));
   }
 
   WorkPtr allreduce_coalesced(Tensors& tensors,
@@ -107,7 +123,8 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    const Tensors results = all_reduce(detached(tensors), reduce_of(options.reduceOp), group_);
+    const Tensors results =
+        all_reduce(terms_of(tensors, options.reduceOp), reduce_of(options.reduceOp), group_);
     return rank_ == options.rootRank ? store(tensors, results) : done(tensors);
   }
 
@@ -155,7 +172,7 @@ class Backend final : public c10d::Backend {
   WorkPtr reduce_scatter(Tensors& outputs, Lists& inputs,
                          const c10d::ReduceScatterOptions& options) override {
     for (size_t i = 0; i < outputs.size(); ++i) {
-      const Tensors parts = detached(inputs.at(i));
+      const Tensors parts = terms_of(inputs.at(i), options.reduceOp);
       check_one_each(parts, "reduce_scatter");
       check_fits(outputs[i], parts[rank_], parts[rank_].numel(), "reduce_scatter");
       const Reduce op = reduce_of(options.reduceOp);
@@ -171,7 +188,7 @@ class Backend final : public c10d::Backend {
     for (size_t i = 0; i < inputs.size(); ++i) {
       check_fits(outputs.at(i), inputs[i], inputs[i].numel() / size_, "reduce_scatter_tensor");
     }
-    return store(outputs, collective::reduce_scatter(detached(inputs), 0,
+    return store(outputs, collective::reduce_scatter(terms_of(inputs, options.reduceOp), 0,
                                                      reduce_of(options.reduceOp), group_));
   }
 

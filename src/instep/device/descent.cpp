@@ -53,9 +53,10 @@ graph::Descent descent_of(const lower::Arguments& arguments, const lower::Plan& 
   const auto is_a_part = [](const auto& x) {
     return x->defined() && x->has_storage() && x->nbytes() < x->storage().nbytes();
   };
-  return {.form = is_collective ? Form::kCollective : form_of(arguments),
-          .writes_a_part = !plan.writes.empty() && std::ranges::any_of(arguments.tensors, is_a_part),
-          .is_random = plan.is_random};
+  return {
+      .form = is_collective ? Form::kCollective : form_of(arguments),
+      .writes_a_part = !plan.writes.empty() && std::ranges::any_of(arguments.tensors, is_a_part),
+      .is_random = plan.is_random};
 }
 
 graph::Lineage lineage_of(const at::Tensor& tensor) {

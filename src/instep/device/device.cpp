@@ -64,6 +64,7 @@ Device* Device::find(c10::DeviceIndex index) {
 Device& Device::at(c10::DeviceIndex index) {
   if (index < 0) index = current_index();
   if (Device* device = find(index)) return *device;
+  if (index != 0 && index == settings().local_rank) return at(0);
   TORCH_CHECK(index == 0, "There is no device xla:", static_cast<int>(index),
               ". Each replica has one device, which instep.device() returns.");
   const runtime::Platform platform = chosen_platform();

@@ -27,6 +27,8 @@ struct Settings {
   std::atomic<bool> use_cpu_kernels = true;
   // Storages up to this size keep a copy on the host, and integer ops on them run there.
   std::atomic<int64_t> host_bytes = int64_t{256} << 10U;
+  // Scripts for any accelerator name their device by the replica's place on its host.
+  std::atomic<int> local_rank = 0;
 };
 
 Settings& settings();

@@ -1,3 +1,5 @@
+#include <chrono>
+
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "instep/device/device.h"
@@ -5,7 +7,10 @@
 namespace instep::device {
 namespace {
 
-// A device has one stream, so its work is in order and events have nothing to do.
+using Clock = std::chrono::steady_clock;
+
+// A device has one stream, so its work is in order, and only an event that is timed has anything
+// to do: it ends the step, waits for it, and keeps the time.
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return c10::DeviceType::XLA; }
@@ -29,8 +34,28 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return c10::Stream(c10::Stream::DEFAULT, device);
   }
   c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
-  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
-              c10::EventFlag /*flag*/) const override {}
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    return getDefaultStream(device);
+  }
+  bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
+
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index,
+              c10::EventFlag flag) const override {
+    if (flag != c10::EventFlag::BACKEND_DEFAULT) return;
+    synchronizeStream(stream);
+    destroyEvent(*event, index);
+    *event = new Clock::time_point(Clock::now());
+  }
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Clock::time_point*>(event);
+  }
+  double elapsedTime(void* first, void* second, c10::DeviceIndex /*index*/) const override {
+    const auto elapsed =
+        *static_cast<Clock::time_point*>(second) - *static_cast<Clock::time_point*>(first);
+    return std::chrono::duration<double, std::milli>(elapsed).count();
+  }
+  // FSDP waits for events to bound its memory, which within one program is XLA's affair.
+  void synchronizeEvent(void* /*event*/) const override {}
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
   bool queryEvent(void* /*event*/) const override { return true; }
 

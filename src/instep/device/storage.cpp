@@ -1,5 +1,7 @@
 #include "instep/device/storage.h"
 
+#include <utility>
+
 #include <ATen/EmptyTensor.h>
 
 namespace instep::device {
@@ -94,6 +96,17 @@ Storage& storage_of(const c10::StorageImpl& storage) {
   return *state;
 }
 
+Storage& storage_of(const at::Tensor& tensor) {
+  Storage& storage = storage_of(*tensor.storage().unsafeGetStorageImpl());
+  if (!storage.was_shrunk) return storage;
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  TORCH_CHECK(std::cmp_less_equal(needed, storage.bytes()), "A tensor of shape ", tensor.sizes(),
+              " needs ", needed, " bytes, but its storage was resized to ", storage.bytes(),
+              ". FSDP frees a module's whole weights after its call: use them only inside it.");
+  return storage;
+}
+
 c10::Allocator* allocator() {
   static auto* instance = new Allocator;
   return instance;
@@ -125,9 +138,24 @@ void grow(c10::StorageImpl& storage, int64_t bytes) {
   if (bytes <= old.bytes()) return;
   c10::DataPtr larger = allocate_on(old.device(), bytes);
   auto recording = old.device().executor().record();
-  larger.cast_context<Storage>(delete_storage)->share(old, recording.trace());
+  Storage& fresh = *larger.cast_context<Storage>(delete_storage);
+  fresh.share(old, recording.trace());
+  fresh.was_shrunk = old.was_shrunk;
   storage.set_data_ptr_noswap(std::move(larger));
   storage.set_nbytes(bytes);
+}
+
+void resize(const c10::Storage& storage, int64_t bytes) {
+  TORCH_CHECK_VALUE(bytes >= 0, "A storage cannot be resized to ", bytes, " bytes.");
+  c10::StorageImpl& state = *storage.unsafeGetStorageImpl();
+  Storage& old = storage_of(state);
+  if (bytes >= old.bytes()) return grow(state, bytes);
+  const at::Tensor kept = make_tensor(old.device(), at::kByte, {bytes}, {1});
+  kept.copy_(make_tensor(storage, at::kByte, {bytes}, {1}, 0));
+  storage_of(kept).was_shrunk = true;
+  const auto recording = old.device().executor().record();
+  state.set_data_ptr_noswap(kept.storage().set_data_ptr({}));
+  state.set_nbytes(bytes);
 }
 
 }  // namespace instep::device

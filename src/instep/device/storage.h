@@ -43,6 +43,8 @@ class Storage {
   // Set for weights that all data replicas hold alike. Random ops that fill it then draw alike,
   // and what is loaded into it is not taken for local data.
   std::atomic<bool> is_replicated = false;
+  // Then tensors may view more than it holds.
+  bool was_shrunk = false;
 
  private:
   std::shared_ptr<Storage> self_;
@@ -57,9 +59,7 @@ class Storage {
 };
 
 Storage& storage_of(const c10::StorageImpl& storage);
-inline Storage& storage_of(const at::Tensor& tensor) {
-  return storage_of(*tensor.storage().unsafeGetStorageImpl());
-}
+Storage& storage_of(const at::Tensor& tensor);
 
 // Allocates on the current device.
 c10::Allocator* allocator();
@@ -70,5 +70,7 @@ at::Tensor make_tensor(Device& device, c10::ScalarType dtype, c10::IntArrayRef s
                        c10::IntArrayRef strides);
 // Keeps the content.
 void grow(c10::StorageImpl& storage, int64_t bytes);
+// Keeps as much of the content as fits. FSDP frees a gathered weight in this way.
+void resize(const c10::Storage& storage, int64_t bytes);
 
 }  // namespace instep::device

@@ -53,8 +53,8 @@ void place(const at::Tensor& self, const at::Storage& storage, int64_t offset,
   self.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
 }
 
-const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef sizes,
-                         std::optional<at::MemoryFormat> format) {
+const at::Tensor& resize_tensor(const at::Tensor& self, at::IntArrayRef sizes,
+                                std::optional<at::MemoryFormat> format) {
   if (self.sizes() != sizes || format) {
     place(self, self.storage(), self.storage_offset(), sizes, strides_for(sizes, format));
   }
@@ -105,11 +105,12 @@ bool can_take_data_of(const at::Tensor& self, const at::Tensor& other) {
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
-  library.impl("resize_", resize);
+  library.impl("resize_", resize_tensor);
   library.impl("set_", set_empty);
   library.impl("set_.source_Storage", set_storage);
   library.impl("set_.source_Storage_storage_offset", set_strided);
   library.impl("set_.source_Tensor", set_tensor);
+  library.impl("record_stream", [](at::Tensor& /*self*/, at::Stream /*the_only_one*/) {});
   library.impl("is_set_to", at::native::is_set_to);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);

@@ -27,6 +27,7 @@ at::Tensor batch_norm(const at::Tensor& x, const BatchNormState& state, double m
 // Averages those buffers that a forward pass has updated with means over its batch, as a moving
 // average is. That gives them one device's values. Returns those that come too late for it,
 // because the new value has already been applied to a batch.
-collective::Tensors average_statistics(const collective::Tensors& buffers, const collective::Group& group);
+collective::Tensors average_statistics(const collective::Tensors& buffers,
+                                       const collective::Group& group);
 
 }  // namespace instep::parallel

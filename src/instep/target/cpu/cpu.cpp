@@ -50,7 +50,7 @@ const Target& cpu() {
                                   .has_host_memory = true,
                                   .stores_device = false,
                                   .has_precisions = false,
- .has_long_products = true,
+                                  .has_long_products = true,
                                   .seals_results = true,
                                   .compile_options = cpu_options,
                                   .describe_hardware = describe_processor,

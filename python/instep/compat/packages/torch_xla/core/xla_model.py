@@ -1,7 +1,6 @@
 """`xm`: devices, steps, gradients and saving. The collectives are defined beside it."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TextIO
@@ -187,8 +186,7 @@ def optimization_barrier_(tensors: Sequence[Tensor]) -> None:
 
 
 def get_memory_info(device: Any = None) -> dict[str, int]:
-    counts, page = job.metrics(), os.sysconf("SC_PAGE_SIZE")
-    limit = (core.describe_client() or {}).get("memory_limit") or page * os.sysconf("SC_PHYS_PAGES")
+    counts, limit = job.metrics(), job.memory_limit()
     return {
         "bytes_used": counts["memory_bytes"],
         "peak_bytes_used": counts["peak_memory_bytes"],

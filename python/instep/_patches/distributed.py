@@ -1,0 +1,74 @@
+"""What lets DTensor, `fully_shard` and their kin use the device."""
+
+import functools
+import inspect
+import types
+from typing import Any
+
+from torch import UntypedStorage
+
+from instep._base.native import core
+from instep._runtime import device_module, job, process_group
+from instep._runtime.registration import as_bytes
+
+
+@functools.cache
+def _blind_to_xla(function: Any) -> Any:
+    """The same function, in which a comparison with "xla" finds them unequal."""
+    code = function.__code__
+    if "xla" not in code.co_consts:
+        return function
+    constants = tuple("torch_xla" if each == "xla" else each for each in code.co_consts)
+    blind = types.FunctionType(
+        code.replace(co_consts=constants),
+        function.__globals__,
+        argdefs=function.__defaults__,
+        closure=function.__closure__,
+    )
+    blind.__kwdefaults__ = function.__kwdefaults__
+    return blind
+
+
+def as_on_any_device(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return _blind_to_xla(original)(*args, **kwargs)
+
+
+def make_groups(original: Any, mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+    if device_type == "xla" and kwargs.get("_init_backend", True):
+        process_group.ensure_default_group()
+    as_on_any_device(original, mesh, device_type, *args, **kwargs)
+
+
+def choose_backend(original: Any, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    backend, device = given.get("backend"), given.get("device_id")
+    names_device = getattr(device, "type", None) == "xla" or "xla" in str(backend)
+    if names_device or (backend is None and job.is_launched):
+        given |= {"backend": "xla", "device_id": None}
+    return original(**given)
+
+
+def name_own_device(original: Any, *args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    device = given.get("device_id")
+    if getattr(device, "type", None) == "xla" or (type(device) is int and job.is_launched):
+        device_module.set_device(device)
+        given["device_id"] = job.device()
+    original(**given)
+
+
+def find_compute_device(original: Any, *args: Any, **kwargs: Any) -> Any:
+    handle = inspect.signature(original).bind(*args, **kwargs).arguments["device_handle"]
+    is_ours = handle.current_device is device_module.current_device
+    return job.device() if is_ours else original(*args, **kwargs)
+
+
+def has_indices(original: Any, device_type: str) -> bool:
+    return device_type == "xla" or original(device_type)
+
+
+def resize_storage(original: Any, storage: UntypedStorage, size: int) -> Any:
+    if storage.device.type != "xla":
+        return original(storage, size)
+    core.resize_storage(as_bytes(storage), size)
+    return storage
