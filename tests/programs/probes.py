@@ -219,7 +219,8 @@ def stops_together():
             )
         return trainer.global_step
 
-    return on_two(work) == [2, 2]
+    # They hear of it before the next batch, and stop after that.
+    return on_two(work) == [3, 3]
 
 
 def frees_a_storage():
