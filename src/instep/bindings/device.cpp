@@ -78,6 +78,11 @@ void bind_device(py::module_& module) {
   module.def("resize_storage", unlocked([](const at::Tensor& x, int64_t bytes) {
                device::resize(x.storage(), bytes);
              }));
+  module.def("last_writes", unlocked([](const std::vector<at::Tensor>& tensors) {
+               std::vector<uint64_t> writes(tensors.size());
+               std::ranges::transform(tensors, writes.begin(), device::last_write);
+               return writes;
+             }));
   module.def("checksum", unlocked(device::checksum));
   module.def("metrics", torch::wrap_pybind_function(metrics));
   module.def("compilation_causes", torch::wrap_pybind_function(compilation_causes));

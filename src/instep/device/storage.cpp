@@ -107,6 +107,12 @@ Storage& storage_of(const at::Tensor& tensor) {
   return storage;
 }
 
+uint64_t last_write(const at::Tensor& tensor) {
+  const Storage& storage = storage_of(tensor);
+  const auto recording = storage.device().executor().record();
+  return storage.written();
+}
+
 c10::Allocator* allocator() {
   static auto* instance = new Allocator;
   return instance;

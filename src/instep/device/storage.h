@@ -61,6 +61,9 @@ class Storage {
 Storage& storage_of(const c10::StorageImpl& storage);
 Storage& storage_of(const at::Tensor& tensor);
 
+// Changes at each write to its storage. Unlike its version, it does so for writes through `.data`.
+uint64_t last_write(const at::Tensor& tensor);
+
 // Allocates on the current device.
 c10::Allocator* allocator();
 c10::Storage make_storage(Device& device, int64_t bytes);

@@ -31,16 +31,11 @@ struct Visit {
 namespace {
 
 using device::is_in_backward;
+using device::last_write;
 using torch::autograd::AutogradContext;
 
 void when_backward_ends(std::function<void()> callback) {
   torch::autograd::Engine::get_default_engine().queue_callback(std::move(callback));
-}
-
-uint64_t last_write(const at::Tensor& tensor) {
-  const device::Storage& storage = device::storage_of(tensor);
-  const auto recording = storage.device().executor().record();
-  return storage.written();
 }
 
 void check_unchanged(const at::Tensor& tensor, int64_t version) {
