@@ -14,6 +14,7 @@ from instep._patches import patch as _patch
 from instep._patches import pickled_names as _pickled_names
 from instep._patches import table as _table
 from instep._patches.imports import after_import as _after_import
+from instep._patches.shards import keep_dynamo_away as _keep_dynamo_from_shards
 from instep._runtime import attention_sharding as _attention_sharding
 from instep._runtime import registration as _registration
 from instep._runtime.collectives import (
@@ -70,4 +71,5 @@ _optimizer_hooks.install()
 _epoch_hooks.append(_drift.check_after_epoch)
 _patch.apply(_table.ALWAYS)
 _pickled_names.install()
+_after_import("torch._dynamo", _keep_dynamo_from_shards)
 _after_import("torch.distributed.tensor", _attention_sharding.register)

@@ -25,6 +25,14 @@ def llama(seed=0):
         return transformers.LlamaForCausalLM(config())
 
 
+def with_adapters():
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    torch.manual_seed(0)
+    return peft.get_peft_model(llama(), config)
+
+
 def tokens(step):
     return torch.randint(62, (8, 6), generator=torch.Generator().manual_seed(step))
 

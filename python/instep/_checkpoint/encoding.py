@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from instep._checkpoint.tensor_file import DTYPES
+from instep._sharding.dtensor import from_dtensor
 from instep._sharding.layout import Layout, all_of, layout_of
 
 _MAPPINGS: dict[str, Any] = {
@@ -37,6 +38,8 @@ class Held:
 
     @staticmethod
     def like(parameter: Tensor, local: Tensor) -> "Held":
+        if (shard := from_dtensor(local)) is not local:
+            parameter = local = shard
         layout = layout_of(parameter)
         is_alike = layout is not None or isinstance(parameter, torch.nn.Parameter)
         return Held(local, layout or all_of(local.shape), is_alike)
@@ -58,6 +61,8 @@ class Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, Held] = {}
         self.holders: dict[str, int] = {}
+        # By the id of the tensor, which each keeps alive.
+        self._helds: dict[int, tuple[Tensor, Held]] = {}
         self._fields: dict[int, dict[str, Any]] = {}
 
     def credit(self, name: str, holder: int) -> None:
@@ -81,7 +86,7 @@ class Encoder:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, Tensor | Held):
-            return self._tensor(value if isinstance(value, Held) else Held.like(value, value), name)
+            return self._tensor(value if isinstance(value, Held) else self._held(value), name)
         if isinstance(value, bytes):
             return {"bytes": base64.b64encode(value).decode()}
         if isinstance(value, pathlib.PurePath):
@@ -101,6 +106,9 @@ class Encoder:
             "it into numbers, strings, tensors, lists and dicts, or pass it as an argument of its "
             "own with state_dict and load_state_dict methods."
         )
+
+    def _held(self, tensor: Tensor) -> Held:
+        return self._helds.setdefault(id(tensor), (tensor, Held.like(tensor, tensor)))[1]
 
     def _tensor(self, held: Held, name: str) -> Any:
         local = held.local

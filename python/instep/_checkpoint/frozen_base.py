@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from instep._sharding.layout import Piece, layout_or_whole, overlap
+from instep._sharding.dtensor import from_dtensor
+from instep._sharding.layout import Layout, Piece, layout_or_whole, overlap
+from instep._sharding.shard import local_of
 
 # A tensor's key and whole shape, an index into it, and the value there.
 Sample = tuple[str, tuple[int, ...], tuple[int, ...], float]
@@ -65,7 +67,7 @@ def sample(module: nn.Module) -> list[Sample]:
     for key, parameter in left_out(module).items():
         if parameter.is_meta or not parameter.is_floating_point():
             continue
-        layout, local = layout_or_whole(parameter), parameter.detach()
+        layout, local = _part_of(parameter)
         for piece in layout.pieces if local.numel() else ():
             for step in range(_SAMPLES_OF_A_PIECE):
                 offsets = ((size - 1) * step // (_SAMPLES_OF_A_PIECE - 1) for size in piece.shape)
@@ -81,7 +83,7 @@ def check_same(name: str, module: nn.Module, samples: list[Sample]) -> None:
     for key, parameter in module.named_parameters(remove_duplicate=False):
         if key not in by_key or parameter.is_meta or not parameter.is_floating_point():
             continue
-        layout, local = layout_or_whole(parameter), parameter.detach()
+        layout, local = _part_of(parameter)
         for _, shape, index, saved in by_key[key]:
             if shape != layout.whole_shape or any(
                 math.isfinite(saved) and not math.isclose(saved, own, rel_tol=2**-6, abs_tol=1e-7)
@@ -93,6 +95,11 @@ def check_same(name: str, module: nn.Module, samples: list[Sample]) -> None:
                     "if part of it is random. To move adapters to another base, use PEFT's "
                     "save_pretrained."
                 )
+
+
+def _part_of(parameter: Tensor) -> tuple[Layout, Tensor]:
+    shard = from_dtensor(parameter)
+    return layout_or_whole(shard), local_of(shard)
 
 
 def _at(local: Tensor, pieces: Iterable[Piece], index: tuple[int, ...]) -> list[float]:

@@ -10,7 +10,9 @@ from instep._checkpoint.encoding import Held
 from instep._checkpoint.part import Chunk
 from instep._checkpoint.together import meet
 from instep._sharding import checksums
+from instep._sharding.dtensor import from_dtensor
 from instep._sharding.layout import Piece, box, layout_of, layout_or_whole
+from instep._sharding.shard import local_of
 from instep._sharding.whole import gather
 
 
@@ -22,12 +24,13 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"full_state_dict takes a torch.nn.Module, not {type(model).__name__}.")
     state = model.state_dict(keep_vars=True)
-    tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
+    tensors = {id(x): from_dtensor(x) for x in state.values() if isinstance(x, Tensor)}
     if layouts := [layout for layout in map(layout_of, tensors.values()) if layout]:
         meet("instep.full_state_dict")
         subjects = [
             checksums.Subject(name, x, checksums.WEIGHT_CURE, layout_or_whole(x).pieces)
-            for name, x in model.named_parameters()
+            for name, parameter in model.named_parameters()
+            if (x := tensors.get(id(parameter))) is not None
         ]
         # Along other axes, such as one of folds, the replicas may hold other models.
         for group in dict.fromkeys(each for layout in layouts for each in layout.split_over):
@@ -40,7 +43,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 def chunks_of(name: str, held: Held, pieces: Iterable[Piece], replica: int = 0) -> list[Chunk]:
     """Copies, which training cannot change. They are cut on the CPU, to compile nothing."""
-    local = held.local.detach().to("cpu", copy=True).resolve_conj().resolve_neg()
+    local = local_of(held.local).to("cpu", copy=True).resolve_conj().resolve_neg()
     chunks = []
     for piece in pieces:
         values = local[box(piece.local_start, piece.shape)]

@@ -19,7 +19,8 @@ from instep._data.loader import Loader
 from instep._runtime import job
 from instep._runtime.collectives import barrier, gather_objects
 from instep._sharding.divided_optimizer import DividedOptimizer
-from instep._sharding.layout import all_of, layout_or_whole
+from instep._sharding.dtensor import from_dtensor, of_same_kind
+from instep._sharding.layout import all_of, layout_or_whole, local_shape
 
 
 def load(
@@ -172,11 +173,13 @@ class _Loading:
         objects.check_module(name, module, saved)
         frozen_base.check_same(name, module, self._saved.frozen(name))
         own = module.state_dict(keep_vars=True)
-        read = functools.cache(self._shard)  # A tied weight is read once.
+        read: dict[int, Tensor] = {}  # A tied weight is read once.
         state = {}
         for key, value in tree["dict"]:
             if isinstance(saved[key], Stored) and isinstance(own[key], Tensor):
-                state[key] = read(saved[key], own[key])
+                if id(own[key]) not in read:
+                    read[id(own[key])] = self._shard(saved[key], own[key])
+                state[key] = read[id(own[key])]
             else:
                 state[key] = decode(value, self._as_saved)
         return state
@@ -204,7 +207,9 @@ class _Loading:
         return objects.for_optimizer(optimizer, state, matched)
 
     def _shard(self, stored: Stored, like: Tensor) -> Tensor:
-        return self._assembler.read(stored, layout_or_whole(like), like.shape)
+        shard = from_dtensor(like)
+        local = self._assembler.read(stored, layout_or_whole(shard), local_shape(shard))
+        return of_same_kind(local, like)
 
     def _as_saved(self, stored: Stored) -> Tensor:
         whole = self._assembler.read(stored, all_of(stored.shape), stored.shape)

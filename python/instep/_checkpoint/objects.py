@@ -10,7 +10,9 @@ from instep._base.optimizers import parameters_of
 from instep._checkpoint.encoding import Held, Stored
 from instep._checkpoint.frozen_base import frozen_base, left_out
 from instep._sharding.divided_optimizer import MASTER, DividedOptimizer
+from instep._sharding.dtensor import from_dtensor
 from instep._sharding.layout import layout_or_whole
+from instep._sharding.shard import Shard
 
 
 def is_stateful(value: Any) -> bool:
@@ -98,6 +100,9 @@ def stepped(optimizer: Optimizer, parameter: Tensor) -> Tensor:
 
 
 def _held(entries: dict[str, Any], like: Tensor) -> dict[str, Any]:
+    """State of its parameter's shape is laid out as that is, unless shards say so themselves."""
+    if isinstance(from_dtensor(like), Shard):
+        return entries
     return {
         key: Held.like(like, x) if isinstance(x, Tensor) and x.shape == like.shape else x
         for key, x in entries.items()

@@ -17,6 +17,7 @@ from instep._checkpoint.tensor_file import Location, PathLike, TensorFile
 from instep._runtime import job, rehearsal
 from instep._runtime.collectives import gather_objects
 from instep._sharding.layout import layout_or_whole
+from instep._sharding.shard import laid_out_like
 from instep._sharding.whole import own_part, scatter
 
 # A shard of columns lies in every row, and rows are read this many bytes at a time.
@@ -137,6 +138,7 @@ def replace(tensor: Tensor, values: Tensor) -> None:
     if isinstance(tensor, nn.Parameter):
         values = nn.Parameter(values, tensor.requires_grad)
     values.__dict__.update(tensor.__dict__)
+    laid_out_like(values, tensor)
     torch.utils.swap_tensors(tensor, values)
 
 

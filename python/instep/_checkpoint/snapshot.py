@@ -13,7 +13,8 @@ from instep._data.loader import Loader
 from instep._runtime import job
 from instep._runtime.collectives import gather_objects
 from instep._sharding import checksums
-from instep._sharding.layout import Piece, layout_of
+from instep._sharding.layout import Piece
+from instep._sharding.shard import is_bare
 
 
 class Snapshot:
@@ -71,10 +72,10 @@ class Snapshot:
 
     def _summarize(self) -> dict[str, comparing.Summary]:
         owned = objects.parameters_by_owner(self.given)
-        shapes = {each.shape for some in owned.values() for each in some if layout_of(each)}
+        shapes = {each.shape for some in owned.values() for each in some if is_bare(each)}
 
         def may_be_a_shard(name: str, held: Held) -> bool:
-            """A copy of a shard has no layout, so only its shape gives it away."""
+            """A copy of a bare shard has no layout, so only its shape gives it away."""
             if name in self._of_models or not held.local.dim():
                 return False
             # Without a model, there is no telling what shapes its shards have.

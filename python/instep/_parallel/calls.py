@@ -1,5 +1,6 @@
 """Runs code around a module's call."""
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -14,4 +15,16 @@ def wrap_call(module: nn.Module, wrap: Callable[[Call], Call]) -> None:
     A pair of forward hooks cannot: Ctrl-C skips the second, even with `always_call=True`, and the
     model would go on with copies that no optimizer updates. This is also outside the user's hooks.
     """
-    module._call_impl = wrap(module._call_impl)  # type: ignore[method-assign]
+    module._call_impl = _Wrapper(module, wrap(module._call_impl))  # type: ignore[method-assign]
+
+
+class _Wrapper:
+    def __init__(self, module: nn.Module, call: Call) -> None:
+        self._module, self._call = module, call
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Call:
+        """A copy is lent nothing. Its shards are gathered as they are used."""
+        return types.MethodType(type(self._module)._call_impl, memo[id(self._module)])

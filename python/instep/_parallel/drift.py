@@ -4,20 +4,13 @@ from collections.abc import Hashable, Iterator
 
 from instep._parallel.models import Spread, named_saved_buffers, spreads
 from instep._runtime import job
-from instep._sharding.checksums import WEIGHT_CURE, Subject, check
+from instep._sharding.checksums import WEIGHT_CURE, Subject, check, is_due
 from instep._sharding.layout import layout_of
-
-# A check takes a fraction of a step, and this bounds the work that drift can spoil.
-_MOST_STEPS_BETWEEN_CHECKS = 1024
 
 _BUFFER_CURE = (
     "Each updates it from its own batch, other than with a mean. Combine what goes into it, as "
     "with instep.all_reduce, or register it with persistent=False if each is meant to have its own."
 )
-
-
-def is_due(count: int) -> bool:
-    return count & (count - 1) == 0 or count % _MOST_STEPS_BETWEEN_CHECKS == 0
 
 
 def weights_of(spread: Spread, owner: Hashable) -> Iterator[Subject]:
@@ -31,7 +24,8 @@ def weights_of(spread: Spread, owner: Hashable) -> Iterator[Subject]:
 def buffers_of(spread: Spread, owner: Hashable) -> Iterator[Subject]:
     model = spread.model()
     for name, buffer in named_saved_buffers(model) if model is not None else ():
-        yield Subject(f"the buffer {name}", buffer, _BUFFER_CURE, spread.tensor.rank, owner)
+        part = layout.pieces if (layout := layout_of(buffer)) else spread.tensor.rank
+        yield Subject(f"the buffer {name}", buffer, _BUFFER_CURE, part, owner)
 
 
 def check_after_epoch() -> None:

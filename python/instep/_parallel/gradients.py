@@ -15,17 +15,18 @@ from instep._parallel.data.reducer import reducers_of
 from instep._parallel.models import note_change, spreads
 from instep._runtime.collectives import all_reduce
 from instep._runtime.mesh import Group
-from instep._sharding.layout import layout_of
+from instep._sharding.layout import layout_of, locally
 
-# PyTorch takes the norm of bare gradients, so their layouts are found through their modules.
+# The gradients of bare shards have no layouts, so those are found through their modules.
 _watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _watched_lock = threading.Lock()
 
 
 def norm_of_shards(tensors: list[Tensor], order: float) -> Tensor | None:
     """That of the whole tensors. None if these are whole."""
-    average_if_set_by_hand(_owners_of(tensors))
-    by_groups = _by_groups(tensors)
+    with locally():
+        owners, by_groups = _owners_of(tensors), _by_groups(tensors)
+    average_if_set_by_hand(owners)
     if not any(by_groups):
         return None
     shards = [(parts, [group.ordinals for group in key]) for key, parts in by_groups.items()]
@@ -43,7 +44,7 @@ def agree_on_overflow(parameters: list[Tensor], overflows: Iterable[Tensor]) -> 
 
 
 def watch_shards(modules: Iterable[nn.Module]) -> None:
-    """Their own parameters may have layouts."""
+    """Their own parameters may be bare shards."""
     with _watched_lock:
         _watched.update(modules)
     note_change()

@@ -13,6 +13,7 @@ from instep._base.native import core
 from instep._parallel.data.reducer import Reducer, ReducerOfCopy, reducers_of
 from instep._runtime import job
 from instep._runtime.mesh import Mesh, group_along
+from instep._sharding.layout import layout_or_whole
 
 # Each module holds its mesh's axes under this name. It is plain data, so a pickle of the model
 # needs no Instep, and all modules hold one object, so their copies know each other.
@@ -116,7 +117,8 @@ def rejoin(module: nn.Module) -> None:
         if (root := spread.model()) is None or any(root is each for each in module.modules()):
             spread.model = weakref.ref(module)
         _spreads[module] = spread
-    new = [each for each in module.parameters(recurse=False) if not reducers_of([each])]
+    own = module.parameters(recurse=False)
+    new = [x for x in own if not reducers_of([x]) and not layout_or_whole(x).data]
     spread.include(module)
     if spread.reducer:
         spread.reducer.take(new)

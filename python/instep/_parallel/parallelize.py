@@ -14,12 +14,14 @@ from instep._parallel.data.reducer import Reducer, pausing, reductions_of, stop_
 from instep._parallel.data.sharded_state import check_kind, shard_state
 from instep._parallel.gradients import watch_shards
 from instep._parallel.models import forget, remember, spreads_of
-from instep._parallel.save_guard import guard_save_pretrained
+from instep._parallel.save_guard import guard_files
 from instep._parallel.tensor.reseeding import agree_on_seed
 from instep._parallel.tensor.splitter import Splitter
 from instep._runtime import job
 from instep._runtime.mesh import Mesh, everyone, group_along
 from instep._sharding.comparison import equalize, named_state
+from instep._sharding.layout import locally
+from instep._sharding.shard import is_bare
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -82,14 +84,15 @@ def parallelize(
         synchronize_batch_norms(model, data)
     whole = list(model.parameters()) if shard is None else shard_state(model, data, shard)
     if load:
-        load()
+        with locally():
+            load()
     # Hooks come last, since loading gives the parameters new tensors.
     reducer = Reducer(whole, data) if data.size > 1 else None
-    if shard is not None:
+    if any(map(is_bare, model.parameters())):
         watch_shards(model.modules())
     if job.world_size() > 1:
         remember(model, mesh, reducer)
-        guard_save_pretrained(model)
+        guard_files(model)
     return model
 
 

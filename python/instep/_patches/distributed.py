@@ -5,6 +5,7 @@ import inspect
 import types
 from typing import Any
 
+import torch.distributed as dist
 from torch import UntypedStorage
 
 from instep._base.native import core
@@ -46,6 +47,19 @@ def choose_backend(original: Any, *args: Any, **kwargs: Any) -> Any:
     if names_device or (backend is None and job.is_launched):
         given |= {"backend": "xla", "device_id": None}
     return original(**given)
+
+
+def save_beside_training(original: Any, *args: Any, **kwargs: Any) -> Any:
+    group = kwargs.get("process_group")
+    if dist.is_initialized() and not kwargs.get("no_dist") and dist.get_backend(group) == "xla":
+        kwargs["process_group"] = _gloo_twin(group or dist.group.WORLD)
+    return original(*args, **kwargs)
+
+
+@functools.cache
+def _gloo_twin(group: Any) -> Any:
+    ranks = dist.get_process_group_ranks(group)
+    return dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
 
 
 def name_own_device(original: Any, *args: Any, **kwargs: Any) -> None:

@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 from instep._base.native import core
 from instep._base.optimizers import parameters_of
 from instep._parallel import gradients, models
+from instep._parallel.tensor import layers
 from instep._runtime import device_module, job, rehearsal
+from instep._sharding.layout import locally
 from instep._step.training import training_of
 
 
@@ -42,6 +44,7 @@ def outlast_sigterm(original: Any) -> None:
 
 def rejoin_copy(original: Any, module: nn.Module, state: dict[str, Any]) -> None:
     original(module, state)
+    layers.restore_shards(module)
     models.rejoin(module)
 
 
@@ -82,7 +85,8 @@ def clamp_averages(
 def unscale_together(original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     parameters = parameters_of(optimizer)
     gradients.average_if_set_by_hand(parameters)
-    overflows = original(scaler, optimizer, *args, **kwargs)
+    with locally():
+        overflows = original(scaler, optimizer, *args, **kwargs)
     gradients.agree_on_overflow(parameters, overflows.values())
     return overflows
 

@@ -11,6 +11,7 @@ from instep._patches import (
     pytorch,
     rehearsed,
     serialization,
+    shards,
 )
 from instep._patches.patch import Patch
 
@@ -20,6 +21,7 @@ _FABRICS = "lightning.fabric", "lightning_fabric"
 _NO_STORAGE = "PyTorch believes that an xla tensor has no storage, and would part its views."
 _NO_ADDRESS = "It goes through the storage's address, which on the device leads nowhere."
 _BY_NUMBER = "It makes a device of a bare number, which PyTorch's C++ refuses for XLA."
+_PAST_THE_PART = "It would read a whole tensor from the memory of a shard."
 _NOT_TORCH_XLA = 'It takes "xla" to mean the SPMD of torch_xla, which has no process groups.'
 
 # From `import instep` on.
@@ -88,6 +90,12 @@ ALWAYS = [
         "By default it serves one kind of device, and the one backend must serve the CPU too.",
     ),
     Patch(
+        "torch.distributed.checkpoint.state_dict_saver:async_save",
+        "process_group no_dist",
+        distributed.save_beside_training,
+        "It makes collectives on a thread, and the backend's must keep their order with a step's.",
+    ),
+    Patch(
         "torch.distributed.fsdp:FullyShardedDataParallel.__init__",
         "self device_id",
         distributed.name_own_device,
@@ -113,7 +121,27 @@ ALWAYS = [
         "torch:Tensor.pin_memory",
         "",
         accelerator.leave_unpinned,
-        "Loaders pin their batches wherever there is an accelerator, and this one has no use for it.",
+        "Loaders pin their batches wherever there is an accelerator, and this one cannot.",
+    ),
+    *(
+        Patch(target, "", shards.refuse_before_writing, reason)
+        for target, reason in {
+            "torch.serialization:save": "It empties its file before a shard can refuse.",
+            "safetensors.torch:save": _PAST_THE_PART,
+            "safetensors.torch:save_file": _PAST_THE_PART,
+        }.items()
+    ),
+    Patch(
+        "torch.distributed.checkpoint._state_dict_stager:StateDictStager._offload_tensor",
+        "self x memo",
+        shards.stage_part,
+        _PAST_THE_PART,
+    ),
+    Patch(
+        "torch.optim:Optimizer.profile_hook_step",
+        "func",
+        shards.hook_local_step,
+        "Each op on a shard would pass through Python, and a fused one would gather them all.",
     ),
     Patch(
         "torch.nn:Module.__setstate__",

@@ -117,7 +117,12 @@ def _op_name(op: Any) -> str:
 
 def _call(op: Callable[..., list[Tensor]], x: Tensors, group: GroupLike, *args: Any) -> Tensors:
     if isinstance(x, Tensor):
-        return op((x,), *args, ordinals_of(group))[0]
+        return op((_whole(x),), *args, ordinals_of(group))[0]
     if not isinstance(x, list | tuple) or not all(isinstance(each, Tensor) for each in x):
         raise TypeError(f"A collective takes a tensor or a list of tensors, not {x!r:.80}.")
-    return op(x, *args, ordinals_of(group))
+    return op(list(map(_whole, x)), *args, ordinals_of(group))
+
+
+def _whole(x: Any) -> Any:
+    """C++ would see only the part of a shard or a DTensor."""
+    return x.full_tensor() if hasattr(type(x), "full_tensor") else x

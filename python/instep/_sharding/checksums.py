@@ -10,14 +10,21 @@ from torch import Tensor
 from instep._base.native import core
 from instep._runtime import job, rehearsal
 from instep._runtime.collectives import GroupLike, broadcast_object, gather_objects, ordinals_of
+from instep._sharding.shard import local_of
 
 # Of a tensor's largest value, what unlike processors may round differently between two checks.
 _ROUNDING = 1e-4
+# A check takes a fraction of a step, and this bounds the work that drift can spoil.
+_MOST_STEPS_BETWEEN_CHECKS = 1024
 
 WEIGHT_CURE = (
     "Something gave it other values on each. Write to it on every replica alike, or before "
     "parallelize, and seed all replicas alike before you draw new weights."
 )
+
+
+def is_due(count: int) -> bool:
+    return count & (count - 1) == 0 or count % _MOST_STEPS_BETWEEN_CHECKS == 0
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ def _differences(
                 continue
             takes = ordinals[rank] == job.ordinal()
             are_unlike = processors[first] != processors[rank]
-            if not (are_unlike and _take_if_close(own[key].tensor, first, takes, group)):
+            if not (are_unlike and _take_if_close(local_of(own[key].tensor), first, takes, group)):
                 yield own[key], ordinals[first], ordinals[rank]
 
 

@@ -11,6 +11,7 @@ from instep._runtime import job
 from instep._runtime.collectives import GroupLike, broadcast, gather_objects, ordinals_of
 from instep._runtime.mesh import Group
 from instep._sharding.layout import layout_of
+from instep._sharding.shard import local_of
 
 
 def assert_replicas_equal(model: nn.Module, group: GroupLike = None) -> None:
@@ -34,6 +35,7 @@ def equalize(model: nn.Module, group: Group) -> None:
 
 @torch.no_grad()
 def take_first_replicas(tensors: list[Tensor], group: GroupLike) -> None:
+    tensors = list(map(local_of, tensors))
     on_device = [tensor for tensor in tensors if not tensor.is_cpu]
     # The host's go one at a time, so that it never holds the model twice.
     for batch in [on_device, *([tensor] for tensor in tensors if tensor.is_cpu)]:
@@ -56,7 +58,7 @@ def describe(tensor: Tensor) -> str:
 
 
 def _digest(tensor: Tensor) -> str:
-    checksum = core.checksum(tensor.detach().cpu().resolve_conj().contiguous())
+    checksum = core.checksum(local_of(tensor).cpu().resolve_conj().contiguous())
     return f"{describe(tensor)} with checksum {checksum:x}"
 
 

@@ -4,21 +4,29 @@ import torch
 from torch import Tensor
 
 from instep._runtime.mesh import Group
-from instep._sharding.layout import Layout, Piece, all_of, layout_or_whole, set_layout
+from instep._sharding.layout import Layout, Piece, all_of, layout_or_whole, locally, set_layout
+from instep._sharding.shard import as_shard, is_bare
 from instep._sharding.whole import own_part
 
 
 @torch.no_grad()
 def keep_share(
-    parameter: Tensor, dim: int, group: Group, parts: int = 1, on_host: bool = False
+    parameter: Tensor,
+    dim: int,
+    group: Group,
+    parts: int = 1,
+    on_host: bool = False,
+    bare: bool = False,
 ) -> None:
     """Keeps this rank's share of each of `parts` equal parts along `dim`, padded with zeros."""
-    within, shape = share_of(all_of(parameter.shape), parameter.shape, dim, group, parts)
-    layout, _ = share_of(layout_or_whole(parameter), parameter.shape, dim, group, parts)
-    values = parameter.cpu() if on_host and not parameter.is_meta else parameter
-    parameter.grad = None
-    parameter.data = own_part(values, within, shape).to(parameter.device)
-    set_layout(parameter, layout)
+    bare = bare or is_bare(parameter)
+    with locally():
+        within, shape = share_of(all_of(parameter.shape), parameter.shape, dim, group, parts)
+        layout, _ = share_of(layout_or_whole(parameter), parameter.shape, dim, group, parts)
+        values = parameter.cpu() if on_host and not parameter.is_meta else parameter
+        parameter.grad = None
+        parameter.data = own_part(values, within, shape).to(parameter.device)
+    (set_layout if bare else as_shard)(parameter, layout)
 
 
 def share_of(

@@ -1,11 +1,16 @@
 """Which part of a whole tensor a replica holds."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from instep._runtime.mesh import Group
+
+# Inside it, a shard is the plain tensor that this replica holds, as it always is to C++.
+locally = torch._C.DisableTorchFunctionSubclass
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,17 @@ def layout_of(parameter: Tensor) -> Layout | None:
 
 def set_layout(parameter: Tensor, layout: Layout) -> None:
     parameter._instep_layout = layout  # type: ignore[attr-defined]
+
+
+def local_shape(tensor: Tensor) -> torch.Size:
+    with locally():
+        return tensor.shape
+
+
+def is_padded(tensor: Tensor, layout: Layout) -> bool:
+    """Whether it is so on any replica."""
+    parts = math.prod(group.size for group in layout.split_over)
+    return local_shape(tensor).numel() * parts != math.prod(layout.whole_shape)
 
 
 def all_of(shape: Sequence[int]) -> Layout:

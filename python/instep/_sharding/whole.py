@@ -1,12 +1,14 @@
 """The one way from whole tensors to shards, and the one way back."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from instep._base.native import core
 from instep._runtime.collectives import all_reduce
-from instep._sharding.layout import Layout, all_of, box, overlap
+from instep._sharding.layout import Layout, all_of, box, locally, overlap
 
 # Some of a whole tensor's values, and where in it they start.
 Box = tuple[Sequence[int], Tensor]
@@ -50,7 +52,62 @@ def own_part(whole: Tensor, layout: Layout, shape: Sequence[int]) -> Tensor:
     return scatter([((0,) * whole.dim(), whole)], layout, shape, whole.dtype, whole.device)
 
 
-def boxes_of(local: Tensor, layout: Layout) -> Iterator[Box]:
-    """They are cut on the CPU, to compile nothing. Those of a CPU tensor are views of it."""
-    values = local.detach().cpu()
+def boxes_of(local: Tensor, layout: Layout, device: torch.device | str = "cpu") -> Iterator[Box]:
+    """By default they are cut on the CPU, to compile nothing. They may be views of `local`."""
+    with locally():
+        values = local.detach().to(device)
     return ((x.start, values[box(x.local_start, x.shape)]) for x in layout.pieces)
+
+
+def gather_in_step(local: Tensor, layout: Layout) -> Tensor:
+    """As `gather`, but recorded on the shard's device, and with one device's gradient.
+
+    Tensor peers compute one loss, so each takes its part of that gradient. Data replicas compute
+    their own, so they average.
+    """
+    with locally():
+        whole: Tensor = _Place.apply(local, layout)  # type: ignore[no-untyped-call]
+    # The tensor axis comes last, which tells a split layer that this came from outside.
+    for group in () if whole.is_meta else reversed(layout.split_over):
+        if group == layout.data:
+            whole = all_reduce(whole, "sum", group)
+        else:
+            whole = core.reduce_from_region(whole, group.ordinals)
+    return whole
+
+
+def cut_in_step(whole: Tensor, layout: Layout, shape: Sequence[int]) -> Tensor:
+    """The inverse of `gather_in_step`, whose gradient is whole on every replica."""
+    for group in layout.split_over if whole.requires_grad and torch.is_grad_enabled() else ():
+        whole = core.copy_to_region(whole, group.ordinals)
+    return _Cut.apply(whole, layout, shape)  # type: ignore[no-untyped-call, no-any-return]
+
+
+def _placed(local: Tensor, layout: Layout) -> Tensor:
+    shape = layout.whole_shape
+    boxes = boxes_of(local, layout, local.device)
+    return scatter(boxes, all_of(shape), shape, local.dtype, local.device)
+
+
+# They are functions of their own so that a replica with only padding takes part in both passes.
+class _Place(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, local: Tensor, layout: Layout) -> Tensor:
+        context.layout, context.shape = layout, local.shape
+        return _placed(local, layout)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
+        part, data = own_part(grad, context.layout, context.shape), context.layout.data
+        return part / data.size if data else part, None
+
+
+class _Cut(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, whole: Tensor, layout: Layout, shape: Sequence[int]) -> Tensor:
+        context.layout = layout
+        return own_part(whole, layout, shape)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _placed(grad, context.layout), None, None

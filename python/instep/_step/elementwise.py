@@ -1,4 +1,4 @@
-"""Refuses optimizers that would treat a shard as if it were a whole parameter."""
+"""Refuses optimizers that would treat a bare shard as if it were a whole parameter."""
 
 import inspect
 from typing import Any
@@ -8,9 +8,9 @@ from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from instep._sharding.divided_optimizer import DividedOptimizer
-from instep._sharding.layout import layout_of
+from instep._sharding.shard import is_bare
 
-_ELEMENTWISE = (
+ELEMENTWISE = (
     optim.ASGD,
     optim.SGD,
     optim.Adadelta,
@@ -27,9 +27,9 @@ _ELEMENTWISE = (
 
 def check_suits_shards(optimizer: Optimizer) -> None:
     # A divided one leaves the shards to another, which comes here in its turn.
-    if type(optimizer) in _ELEMENTWISE or isinstance(optimizer, DividedOptimizer):
+    if type(optimizer) in ELEMENTWISE or isinstance(optimizer, DividedOptimizer):
         return
-    groups = [group for group in optimizer.param_groups if any(map(layout_of, group["params"]))]
+    groups = [group for group in optimizer.param_groups if any(map(is_bare, group["params"]))]
     if not groups:
         return
     kind = type(optimizer)
@@ -39,14 +39,14 @@ def check_suits_shards(optimizer: Optimizer) -> None:
         raise ValueError(
             f"{kind.__name__} could not be tried on a small CPU tensor ({error!r}), so it may not "
             "be right for the shards that this replica holds. Keep its constructor's arguments in "
-            "its `defaults`, use an optimizer such as AdamW or SGD, or parallelize without shard= "
-            "and without a tensor axis."
+            "its `defaults`, use an optimizer such as AdamW or SGD, or split the model with "
+            "instep.parallelize."
         ) from error
     if not suits:
         raise ValueError(
             f"{kind.__name__} updates an element with regard to the others, but this replica holds "
             "only shards of its parameters. Use an elementwise optimizer such as AdamW or SGD, or "
-            "parallelize without shard= and without a tensor axis."
+            "split the model with instep.parallelize."
         )
 
 

@@ -32,6 +32,8 @@ def _before_step(
     training.survey()
     nesting.enter(training.is_on_device())
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    for state in training.states:
+        state.end_loans()
     for reduction in training.reductions:
         # In case the gradients were set by hand, or every pass was under `no_sync`. While that
         # lasts, the closure's pass is still to come.

@@ -15,7 +15,7 @@ from instep._parallel import drift, models
 from instep._parallel.data.reducer import Reducer, reducers_of
 from instep._parallel.data.sharded_state import State, states_of
 from instep._runtime import rehearsal
-from instep._sharding.checksums import WEIGHT_CURE, Subject, check
+from instep._sharding.checksums import WEIGHT_CURE, Subject, check, is_due
 from instep._sharding.comparison import describe
 from instep._step.adoption import adopt, free_among, refuse_late_parameters
 from instep._step.elementwise import check_suits_shards
@@ -79,7 +79,7 @@ class Training:
             adopt(free, spreads[0])
 
     def is_on_device(self) -> bool:
-        return core.is_started() and any(each.device.type == "xla" for each in self._parameters)
+        return core.is_started() and any(each.is_xla for each in self._parameters)
 
     def begin_step(self) -> None:
         if self._state_count is None and self.is_on_device():
@@ -106,7 +106,7 @@ class Training:
     def end_step(self) -> None:
         self._steps += 1
         self._has_stepped_unchecked = True
-        if not drift.is_due(self._steps):
+        if not is_due(self._steps):
             return
         when = f"after step {self._steps}"
         if self._spreads:

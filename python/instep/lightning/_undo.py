@@ -9,6 +9,7 @@ from torch import nn
 from instep._parallel.data.reducer import stop_reducing
 from instep._parallel.models import forget
 from instep._sharding.layout import layout_of
+from instep._sharding.shard import Shard, as_plain
 from instep._sharding.whole import gather
 
 _ABSENT = object()
@@ -37,7 +38,10 @@ class Undo:
         for parameter in self._model.parameters():
             if layout := layout_of(parameter):
                 parameter.grad = None
-                parameter.data = gather(parameter, layout)
+                whole = gather(parameter, layout)
+                if isinstance(parameter, Shard):
+                    as_plain(parameter)
+                parameter.data = whole
         stop_reducing(self._model.parameters())
         for table, key, old in self._changes:
             if old is _ABSENT:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from instep._base.optimizers import parameters_of
-from instep._sharding.layout import layout_of
+from instep._sharding.layout import layout_of, local_shape
+from instep._sharding.shard import is_bare, laid_out_like
 from instep._sharding.whole import gather, own_part
 
 
@@ -50,12 +51,12 @@ def _with_parameters(saved: dict[str, Any], optimizer: Optimizer) -> list[tuple[
 
 
 def _gathered(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
-    def is_shard(value: Any) -> bool:
-        return isinstance(value, Tensor) and value.shape == parameter.shape
+    def whole(value: Any) -> Any:
+        is_part = is_bare(parameter) and getattr(value, "shape", None) == parameter.shape
+        layout = layout_of(parameter if is_part else value)
+        return gather(value, layout) if layout else value
 
-    if (layout := layout_of(parameter)) is None:
-        return state
-    return {key: gather(x, layout) if is_shard(x) else x for key, x in state.items()}
+    return {key: whole(value) for key, value in state.items()}
 
 
 def _cut_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -70,4 +71,4 @@ def _own_part(value: Any, like: Any) -> Any:
     layout = layout_of(like)
     if layout is None or not isinstance(value, Tensor) or value.shape != layout.whole_shape:
         return value
-    return own_part(value.cpu(), layout, like.shape)
+    return laid_out_like(own_part(value.cpu(), layout, local_shape(like)), like)

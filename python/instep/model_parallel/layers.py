@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from instep._base.native import core
 from instep._parallel.gradients import watch_shards
+from instep._parallel.save_guard import sign_own_files
 from instep._parallel.tensor.layers import check_divides
 from instep._sharding.cutting import keep_share
 from instep.model_parallel.initialize import model_group
@@ -162,13 +163,14 @@ def _split_weight(
     whole = torch.empty(shape)
     initialize(whole)
     watch_shards([layer])  # So that clipping takes the whole gradient's norm.
+    sign_own_files(layer)
     return _share_of(whole, dim, stride), whole
 
 
 def _share_of(whole: Tensor, dim: int, stride: int) -> nn.Parameter:
     parameter = nn.Parameter(whole)
     if model_group().size > 1:
-        keep_share(parameter, dim, model_group(), stride, on_host=True)
+        keep_share(parameter, dim, model_group(), stride, on_host=True, bare=True)
     return parameter
 
 

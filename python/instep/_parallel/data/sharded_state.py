@@ -13,10 +13,24 @@ from torch.utils._pytree import tree_leaves
 from instep._base.native import core
 from instep._parallel.calls import Call, wrap_call
 from instep._runtime.mesh import Group
-from instep._sharding.cutting import keep_share
-from instep._sharding.layout import layout_of, layout_or_whole, set_layout
+from instep._sharding import checksums
+from instep._sharding.cutting import keep_share, share_of
+from instep._sharding.layout import (
+    all_of,
+    layout_of,
+    layout_or_whole,
+    local_shape,
+    locally,
+    set_layout,
+)
+from instep._sharding.shard import NOT_FOR_A_FILE, Shard, as_shard, local_of
+from instep._sharding.whole import own_part
 
 _KINDS = ("optimizer", "parameters")
+_WRITE_CURE = (
+    "Each wrote other values to it in the forward pass, and one shard of each would be kept. "
+    "Combine what goes into it, as with instep.all_reduce, or make it a buffer."
+)
 
 
 @dataclass(frozen=True)
@@ -28,20 +42,37 @@ class _Slot:
     place: int
 
 
+@dataclass
+class _Loan:
+    """Whole tensors that stand in some slots while a module runs, by their places."""
+
+    slots: list[_Slot]
+    wholes: dict[int, Tensor]
+    last_writes: list[int]
+
+
 class State(core.ShardedState):
     """The shards of one model. Each of them refers to it."""
 
     def __init__(
-        self, parameters: list[nn.Parameter], dims: list[int], group: Group, keeps_whole: bool
+        self,
+        parameters: list[nn.Parameter],
+        dims: list[int],
+        group: Group,
+        keeps_whole: bool,
+        bare: bool,
     ) -> None:
-        cuts = [(dim, each.shape[dim]) for each, dim in zip(parameters, dims, strict=True)]
+        cuts = [(dim, local_shape(each)[dim]) for each, dim in zip(parameters, dims, strict=True)]
         super().__init__(cuts, group.ordinals, keeps_whole)
         self.group = group
         self.shards = parameters
+        self._dims = dims
         self._keeps_whole = keeps_whole
+        self._loans: list[_Loan] = []
+        self._writes = 0
         self._tensor_layouts = [layout_of(parameter) for parameter in parameters]
         for parameter, dim in zip(parameters, dims, strict=True):
-            keep_share(parameter, dim, group)
+            keep_share(parameter, dim, group, bare=bare)
             set_layout(parameter, replace(layout_or_whole(parameter), data=group))
             parameter._instep_state = self  # type: ignore[attr-defined]
         core.sync(False)  # Each rank cuts at other offsets, and one that gathers must not differ.
@@ -51,7 +82,9 @@ class State(core.ShardedState):
         pairs = zip(self.shards, self.take_deferred(self.shards), strict=True)
         grads: dict[Tensor, Tensor] = {shard: grad for shard, grad in pairs if grad is not None}
         if grads:  # Through autograd, for the sake of the parameters' hooks.
-            torch.autograd.backward(list(grads), list(grads.values()))
+            with locally():
+                edges = list(map(torch.autograd.graph.get_gradient_edge, grads))
+            torch.autograd.backward(edges, list(grads.values()))
 
     def settle(self) -> None:
         """Ends the step with whole copies up to date, so that a replica can evaluate alone."""
@@ -73,24 +106,63 @@ class State(core.ShardedState):
             shards = [self.shards[place] for place in places]
             inputs = [x for x in _tensors_in((args, kwargs)) if x.is_floating_point()]
             wholes = self.enter(name, places, shards, inputs[0] if inputs else None)
+            loan = _Loan(needed, dict(zip(places, wholes, strict=True)), core.last_writes(wholes))
             result = None
+            self._loans.append(loan)
             try:
-                self._install(needed, dict(zip(places, wholes, strict=True)))
+                self._lend(loan)
                 with self._saving_no_parameters():
                     result = call(*args, **kwargs)
                 return result
             finally:
-                for slot in needed:
-                    slot.table[slot.name] = self.shards[slot.place]
+                self._loans.pop()
                 self.leave(_tensors_in(result))
+                self._take_back(loan)
 
         return call_with_wholes
 
-    def _install(self, slots: list[_Slot], wholes: dict[int, Tensor]) -> None:
-        for slot in slots:
-            slot.table[slot.name] = wholes[slot.place]
+    def end_loans(self) -> None:
+        """For an optimizer that steps inside a module's call, after which they would be old."""
+        for loan in self._loans:
+            self._take_back(loan)
+
+    def _lend(self, loan: _Loan) -> None:
+        for slot in loan.slots:
+            slot.table[slot.name] = whole = loan.wholes[slot.place]
             if layout := self._tensor_layouts[slot.place]:
-                set_layout(wholes[slot.place], layout)
+                mark = as_shard if isinstance(self.shards[slot.place], Shard) else set_layout
+                mark(whole, layout)
+
+    def _take_back(self, loan: _Loan) -> None:
+        slots, wholes, loan.slots, loan.wholes = loan.slots, loan.wholes, [], {}
+        replaced = {}
+        for slot in slots:
+            if (held := slot.table.get(slot.name)) is not wholes[slot.place] and held is not None:
+                replaced[slot.place] = held
+            slot.table[slot.name] = self.shards[slot.place]
+        present = zip(
+            wholes, core.last_writes(list(wholes.values())), loan.last_writes, strict=False
+        )
+        written = {place: wholes[place] for place, now, before in present if now != before}
+        if written or replaced:
+            self._keep(written | replaced, {slot.place: slot.name for slot in slots})
+
+    def _keep(self, wholes: dict[int, Tensor], names: dict[int, str]) -> None:
+        """Takes this replica's part of what a forward pass wrote."""
+        self._writes += 1
+        if checksums.is_due(self._writes):
+            subjects = (
+                checksums.Subject(f"the parameter {names[place]}", x, _WRITE_CURE, owner=place)
+                for place, x in wholes.items()
+            )
+            checksums.check(subjects, "after a forward pass", self.group)
+        for place, whole in wholes.items():
+            shard, values = self.shards[place], local_of(whole)
+            within, shape = share_of(
+                all_of(values.shape), values.shape, self._dims[place], self.group
+            )
+            with locally():
+                shard.data.copy_(own_part(values, within, shape))
 
     def _saving_no_parameters(self) -> contextlib.AbstractContextManager[None]:
         # Hooks that are there already are ours, or a checkpoint's, which saves nothing. And what a
@@ -105,10 +177,7 @@ class State(core.ShardedState):
         return torch.autograd.graph.saved_tensors_hooks(self.pack, core.SavedTensor.unpack)
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "A model with sharded state cannot be copied or pickled. Use instep.save or "
-            "instep.full_state_dict, or copy it before parallelize and parallelize each copy."
-        )
+        raise TypeError(NOT_FOR_A_FILE)
 
 
 def check_kind(caller: str, kind: str | None) -> None:
@@ -118,14 +187,16 @@ def check_kind(caller: str, kind: str | None) -> None:
         )
 
 
-def shard_state(model: nn.Module, group: Group, kind: str) -> list[nn.Parameter]:
+def shard_state(
+    model: nn.Module, group: Group, kind: str, bare: bool = False
+) -> list[nn.Parameter]:
     """Turns parameters into shards, in place. Returns those that it leaves whole."""
     keeps_whole = kind == "optimizer"
 
     def gains(parameter: nn.Parameter) -> bool:
         # A frozen parameter has no optimizer state.
         has_state = parameter.requires_grad or not keeps_whole
-        return group.size > 1 and parameter.numel() > 1 and has_state
+        return group.size > 1 and local_shape(parameter).numel() > 1 and has_state
 
     # A part of the model may have been sharded on its own.
     parameters = [parameter for parameter in model.parameters() if not states_of([parameter])]
@@ -135,8 +206,8 @@ def shard_state(model: nn.Module, group: Group, kind: str) -> list[nn.Parameter]
         return left_whole
     _refuse_writes_in_forward(model)
     blocks = set() if keeps_whole else set(_blocks(model, _size(model) // 2))
-    dims = [_dim_to_cut(parameter.shape, group.size) for parameter in chosen]
-    state = State(chosen, dims, group, keeps_whole)
+    dims = [_dim_to_cut(local_shape(parameter), group.size) for parameter in chosen]
+    state = State(chosen, dims, group, keeps_whole, bare)
     places = {id(parameter): place for place, parameter in enumerate(chosen)}
     # Every module gathers for itself if need be: it may be called alone, or by a checkpoint.
     for name, module in model.named_modules():
@@ -144,11 +215,16 @@ def shard_state(model: nn.Module, group: Group, kind: str) -> list[nn.Parameter]
             wrap_call(
                 module, functools.partial(state.gathering, name or type(model).__name__, slots)
             )
-            # A copy would go on calling the original, so let the state refuse.
-            module._instep_state = state
-    model.register_load_state_dict_post_hook(lambda *_: state.settle())
+            if not all(isinstance(state.shards[slot.place], Shard) for slot in slots):
+                module._instep_state = state  # A copy could not gather them, so let it refuse.
+    model.register_load_state_dict_post_hook(_settle)
     state.settle()
     return left_whole
+
+
+def _settle(model: nn.Module, _keys: Any) -> None:
+    for state in states_of(model.parameters()):
+        state.settle()
 
 
 def states_of(parameters: Iterable[Tensor]) -> list[State]:
@@ -166,12 +242,12 @@ def _refuse_writes_in_forward(model: nn.Module) -> None:
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise ValueError(
                 f"parallelize: {name or 'the model'} has max_norm, which rewrites its weight in "
-                "the forward pass, where that is a copy of the shards. Drop max_norm or shard=."
+                "the forward pass, for each replica's own words. Drop max_norm or shard=."
             )
 
 
 def _size(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+    return sum(local_shape(parameter).numel() for parameter in module.parameters())
 
 
 def _blocks(module: nn.Module, most: int) -> Iterator[nn.Module]:

@@ -3,7 +3,6 @@
 These serve both the layers of `instep.nn` and a plain model's own, which keep their classes.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +10,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from instep._base.native import core
-from instep._parallel.gradients import watch_shards
 from instep._parallel.tensor.logits import SplitLogits
 from instep._runtime import job
 from instep._runtime.mesh import Group
-from instep._sharding.cutting import keep_share
-from instep._sharding.layout import layout_of, set_layout
+from instep._sharding.cutting import keep_share, share_of
+from instep._sharding.layout import all_of, layout_of, locally
+from instep._sharding.shard import as_shard
+from instep._sharding.whole import cut_in_step, gather_in_step
 
 
 @dataclass
@@ -29,29 +29,39 @@ class SplitLayer:
     tokens: Callable[[], core.Tokens] | None = None
 
     def install(self) -> None:
-        self.cut_weights()
+        for name, (dim, parts) in self.cuts().items():
+            parameter = getattr(self.module, name)
+            # A tied weight is cut once.
+            if parameter is not None and self.group.size > 1 and not layout_of(parameter):
+                # On the host, so that no replica's program differs from another's by an offset.
+                keep_share(parameter, dim, self.group, parts, on_host=True)
         self.module.forward = self
-        watch_shards([self.module])
 
-    def cut_weights(self) -> None:
+    def cuts(self) -> dict[str, tuple[int, int]]:
+        """For each parameter that is split: the dimension, and the number of equal parts there."""
         raise NotImplementedError
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "SplitLayer":
-        """A copy of a Parameter would lose its layout."""
-        twin = memo[id(self)] = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        for parameter in self.module.parameters():
-            if layout := layout_of(parameter):
-                set_layout(copy.deepcopy(parameter, memo), layout)
-        watch_shards([twin.module])
-        return twin
 
     def held_tokens(self) -> core.Tokens:
         return self.tokens() if self.tokens else core.Tokens.ALL
 
+    def _own(self, name: str) -> Any:
+        """This rank's part. Pruning may have made it whole, and `.forward` skips a gather."""
+        value = getattr(self.module, name)
+        layout = layout_of(value)
+        if value is None or (layout and not layout.data):
+            return value
+        whole = gather_in_step(value, layout) if layout else value
+        if self.group.size == 1 or name not in self.cuts():
+            return whole
+        dim, parts = self.cuts()[name]
+        return cut_in_step(
+            whole, *share_of(all_of(whole.shape), whole.shape, dim, self.group, parts)
+        )
+
     def _matrix(self) -> Tensor:
-        weight: Tensor = self.module.weight
-        return weight.t() if output_dim(self.module) else weight
+        weight: Tensor = self._own("weight")
+        with locally():
+            return weight.t() if output_dim(self.module) else weight
 
 
 @dataclass(kw_only=True)
@@ -60,10 +70,8 @@ class Column(SplitLayer):
     parts: int = 1
     gathers: bool = False
 
-    def cut_weights(self) -> None:
-        cut(self.module.weight, output_dim(self.module), self.group, self.parts)
-        if self.module.bias is not None:
-            cut(self.module.bias, 0, self.group, self.parts)
+    def cuts(self) -> dict[str, tuple[int, int]]:
+        return {"weight": (output_dim(self.module), self.parts), "bias": (0, self.parts)}
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self._own_features(x, feeds_row=not self.gathers)
@@ -73,7 +81,7 @@ class Column(SplitLayer):
 
     def _own_features(self, x: Tensor, feeds_row: bool) -> Tensor:
         return core.column_linear(
-            x, self._matrix(), self.module.bias, self.held_tokens(), feeds_row, self.group.ordinals
+            x, self._matrix(), self._own("bias"), self.held_tokens(), feeds_row, self.group.ordinals
         )
 
 
@@ -89,31 +97,39 @@ class Head(Column):
 class Row(SplitLayer):
     scatters: bool = False
 
-    def cut_weights(self) -> None:
-        cut(self.module.weight, 1 - output_dim(self.module), self.group)
+    def cuts(self) -> dict[str, tuple[int, int]]:
+        return {"weight": (1 - output_dim(self.module), 1)}
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.scatters:
             x = core.scatter_to_region(x, -1, self.group.ordinals)
         return core.row_linear(
-            x, self._matrix(), self.module.bias, self.held_tokens(), self.group.ordinals
+            x, self._matrix(), self._own("bias"), self.held_tokens(), self.group.ordinals
         )
 
 
 class Embedding(SplitLayer):
-    def cut_weights(self) -> None:
-        cut(self.module.weight, 0, self.group)
+    def cuts(self) -> dict[str, tuple[int, int]]:
+        return {"weight": (0, 1)}
 
     def __call__(self, ids: Tensor) -> Tensor:
         table = self.module
         return core.vocabulary_embedding(
-            ids, table.weight, table.num_embeddings, table.padding_idx, self.group.ordinals
+            ids, self._own("weight"), table.num_embeddings, table.padding_idx, self.group.ordinals
         )
 
 
 def install() -> None:
     nn.modules.module.register_module_module_registration_hook(_refuse_late_adapter)
     core.recognize_shards_by(_is_shard)
+
+
+def restore_shards(module: nn.Module) -> None:
+    """A split layer that an earlier release pickled holds plain parameters with layouts."""
+    if isinstance(vars(module).get("forward"), SplitLayer):
+        for parameter in module.parameters(recurse=False):
+            if layout := layout_of(parameter):
+                as_shard(parameter, layout)
 
 
 def _refuse_late_adapter(_parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -143,9 +159,3 @@ def check_divides(what: str, count: int, unit: str, group: Group) -> None:
             f"{what} has {count} {unit}, which do not divide among {group.size} replicas. "
             f"Use a tensor size among {sizes}."
         )
-
-
-def cut(parameter: Tensor, dim: int, group: Group, parts: int = 1) -> None:
-    if group.size > 1 and not layout_of(parameter):  # A tied weight is cut once.
-        # On the host, so that no replica's program differs from another's by an offset.
-        keep_share(parameter, dim, group, parts, on_host=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 from instep._base.native import core
 from instep._base.trees import map_leaves, move
 from instep._runtime import job
+from instep._sharding.shard import Shard
 
 from .. import _missing
 
@@ -19,18 +20,18 @@ def is_xla_tensor(tensor: Tensor) -> bool:
 def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
     if core.is_started():
         job.sync()  # On every replica, so that all cut their steps alike.
-    if not convert:
-        return data
     copies: dict[Any, Tensor] = {}
 
     def to_cpu(tensor: Tensor) -> Tensor:
-        if not is_xla_tensor(tensor):
+        # A shard is gathered, for which the replicas that keep nothing are needed too.
+        if not is_xla_tensor(tensor) or not (convert or isinstance(tensor, Shard)):
             return tensor
         # Tied weights stay tied, and so are saved once.
         place = tensor.untyped_storage()._cdata, tensor.storage_offset()
         key = (*place, tensor.shape, tensor.stride(), tensor.dtype)
         if key not in copies:
-            copies[key] = tensor.detach().cpu()
+            whole = tensor.detach().cpu()
+            copies[key] = whole if convert else tensor
         return copies[key]
 
     return map_leaves(data, Tensor, to_cpu)

@@ -15,6 +15,7 @@ from instep._parallel.data.reducer import reductions_of
 from instep._patches.lightning import steps_alone
 from instep._runtime import job, platforms
 from instep._sharding.layout import layout_of
+from instep._sharding.shard import local_of
 from instep._step.training import training_of
 
 from .. import _missing, _narrowing, _steps, runtime
@@ -205,7 +206,7 @@ def _fetch_gradients(optimizer: Optimizer, groups: Groups = None) -> list[Tensor
     if summed and len(group) > 1:
         # A wrapper, such as Accelerate's, leaves the step to the optimizer inside it.
         training_of(getattr(optimizer, "optimizer", optimizer)).summed = group, summed
-    return [x.grad.data for x in summed if x.grad is not None]
+    return [local_of(x.grad).data for x in summed if x.grad is not None]
 
 
 def _needs_sum(parameter: Tensor, peers: set[int]) -> bool:

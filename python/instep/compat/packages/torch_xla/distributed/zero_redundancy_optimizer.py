@@ -13,7 +13,8 @@ from instep._base.optimizers import parameters_of
 from instep._parallel.data.sharded_state import State
 from instep._runtime.mesh import Group
 from instep._sharding.divided_optimizer import MASTER, DividedOptimizer
-from instep._sharding.layout import layout_of, set_layout
+from instep._sharding.layout import layout_of, local_shape, set_layout
+from instep._sharding.shard import local_of
 
 from ..core._collectives import Groups, own_group
 
@@ -68,7 +69,7 @@ class ZeroRedundancyOptimizer(DividedOptimizer):
         self._check_suits_shards()
         self._masters = {each: self._master_of(each) for each in parameters_of(self)}
         masters = list(self._masters.values())
-        self._shards = State(masters, [0] * len(masters), self._group, keeps_whole=False)
+        self._shards = State(masters, [0] * len(masters), self._group, keeps_whole=False, bare=True)
         groups = [
             group | {"params": [self._masters[each] for each in group["params"]]}
             for group in self.param_groups
@@ -143,7 +144,7 @@ class ZeroRedundancyOptimizer(DividedOptimizer):
         return dict(enumerate(parameter.shape for parameter in parameters_of(self)))
 
     def _master_of(self, parameter: Tensor) -> nn.Parameter:
-        values = torch.atleast_1d(parameter.detach()).to(self.optimizer_dtype, copy=True)
+        values = torch.atleast_1d(local_of(parameter)).to(self.optimizer_dtype, copy=True)
         master = nn.Parameter(values)
         if layout := layout_of(parameter):
             set_layout(master, layout)
@@ -164,7 +165,7 @@ class ZeroRedundancyOptimizer(DividedOptimizer):
     def _follow(self, parameters: Iterable[Tensor]) -> None:
         """Takes in what was loaded or written into the model. The rest keeps its extra digits."""
         for parameter in parameters:
-            shard, whole = self._masters[parameter], torch.atleast_1d(parameter)
+            shard, whole = self._masters[parameter], torch.atleast_1d(local_of(parameter))
             padding = (0, 0) * (whole.dim() - 1) + (0, -len(whole) % self._group.size)
             padded = nn.functional.pad(whole, padding)
             rows = core.scatter_to_region(padded, 0, self._group.ordinals).to(shard.dtype)
@@ -186,7 +187,7 @@ class ZeroRedundancyOptimizer(DividedOptimizer):
         )
 
     def _reduce(self, places: dict[int, Tensor]) -> None:
-        grads = [torch.atleast_1d(_gradient(parameter)) for parameter in places.values()]
+        grads = [torch.atleast_1d(local_of(_gradient(parameter))) for parameter in places.values()]
         if self.higher_cc_precision:
             grads = [grad.to(self.optimizer_dtype) for grad in grads]
         shards = [self._masters[parameter] for parameter in places.values()]
@@ -206,7 +207,7 @@ class ZeroRedundancyOptimizer(DividedOptimizer):
         shards = [self._masters[parameter].to(parameter.dtype) for parameter in places.values()]
         wholes = self._shards.gather(_NAME, list(places), shards)
         for parameter, whole in zip(places.values(), wholes, strict=True):
-            parameter.copy_(whole.view(parameter.shape))
+            local_of(parameter).copy_(whole.view(local_shape(parameter)))
 
 
 def _gradient(parameter: Tensor) -> Any:

@@ -14,6 +14,7 @@ from instep._base.trees import map_leaves
 from instep._parallel.data.reducer import Reducer, reducers_of
 from instep._parallel.data.sharded_state import shard_state
 from instep._parallel.gradients import watch_shards
+from instep._parallel.save_guard import sign_own_files
 from instep._runtime.mesh import Group
 from instep._sharding.layout import layout_of
 
@@ -109,10 +110,13 @@ class XlaFullyShardedDataParallel(_Wrapper):
             for buffer in module.buffers():
                 if buffer.is_floating_point():
                     buffer.data = buffer.to(buffer_dtype)
-        whole = [x for x in shard_state(module, group, "parameters") if not reducers_of([x])]
+        whole = shard_state(module, group, "parameters", bare=True)
+        whole = [x for x in whole if not reducers_of([x])]
         if whole and group.size > 1:
             Reducer(whole, group)
         watch_shards(module.modules())
+        for each in module.modules():
+            sign_own_files(each)
         for parameter in module.parameters():
             parameter._is_sharded = True  # type: ignore[attr-defined]  # Lightning checks this.
 
