@@ -31,6 +31,7 @@ from instep._runtime.mesh import Mesh
 from instep._runtime.preemption import preempted
 from instep._sharding.comparison import assert_replicas_equal
 from instep._step import optimizer_hooks as _optimizer_hooks
+from instep._step import training as _training
 from instep._step.function import step
 
 __all__ = [
@@ -67,7 +68,7 @@ __all__ = [
 _registration.install()
 _layers.install()
 _optimizer_hooks.install()
-_epoch_hooks.append(_drift.check_after_epoch)
+_epoch_hooks.extend([_drift.check_after_epoch, _training.check_at_rest])
 _patch.apply(_table.ALWAYS)
 _pickled_names.install()
 _after_import("torch.distributed.tensor", _attention_sharding.register)

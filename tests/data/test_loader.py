@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import random
 import types
 
 import pytest
@@ -123,3 +124,49 @@ def test_a_batch_keeps_its_structure():
     )
     assert moved["packed"].batch_sizes.is_cpu
     assert batch["list"][0].tensor.is_cpu
+
+
+def test_a_random_split_under_other_seeds_is_refused_however_small():
+    def work():
+        generator = torch.Generator().manual_seed(instep.ordinal())
+        part, _ = torch.utils.data.random_split(range(40), [20, 20], generator)
+        with pytest.raises(ValueError, match="random_split gives unless all pass it a generator"):
+            instep.loader(DataLoader(part, 4), instep.Mesh(data=2))
+        own = range(100 * instep.ordinal(), 100 * instep.ordinal() + 40)
+        return epochs(DataLoader(torch.utils.data.Subset(own, part.indices), 20))[0][0]
+
+    first, second = launch_by("shared memory", work, replicas=2)
+    assert max(first) < 40 < min(second)
+
+
+class Shuffler:
+    def __init__(self, source):
+        self.source = source
+
+    def __len__(self):
+        return 16
+
+    def __iter__(self):
+        if isinstance(self.source, torch.Generator):
+            return iter(torch.randperm(16, generator=self.source).tolist())
+        return iter(self.source.sample(range(16), 16))
+
+
+def resumed_in_second_epoch(make_source):
+    first, second = (
+        instep.loader(
+            DataLoader(range(16), 2, sampler=Shuffler(make_source())), instep.Mesh(data=1)
+        )
+        for _ in range(2)
+    )
+    list(first)
+    next(rest := iter(first))
+    second.load_state_dict(first.state_dict())
+    return [[batch.tolist() for batch in each] for each in (rest, second)]
+
+
+def test_a_sampler_with_a_generator_of_its_own_resumes_or_raises():
+    unbroken, resumed = resumed_in_second_epoch(lambda: torch.Generator().manual_seed(0))
+    assert resumed == unbroken
+    with pytest.raises(ValueError, match="another order than in the saved epoch"):
+        resumed_in_second_epoch(lambda: random.Random(0))

@@ -2,8 +2,9 @@
 
 import hugging_face
 import pytest
+import torch
 import transformers
-from common import BATCH, Net, adam, assert_close, batches, eager, samples, weights_of
+from common import BATCH, Net, adam, assert_close, batches, eager, loss_of, samples, sgd, weights_of
 
 from program_support import run_program
 
@@ -31,3 +32,15 @@ def test_accelerate_trains_resumes_and_gathers_as_on_one_cpu(results):
     model = Net()
     expected = eager(batches(2), adam, clip=0.2, model=model), model(samples()[:][0]).detach()
     assert_close(results["accelerator"], [expected] * 2)
+
+
+def test_accelerate_normalizes_and_clamps_over_all_replicas(results):
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), Net())
+    optimizer = sgd(model.parameters())
+    for index, batch in enumerate(batches()):
+        (loss_of(model, batch) / 2).backward()
+        if index % 2:
+            torch.nn.utils.clip_grad_value_(model.parameters(), 0.05)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(results["normed_and_clamped"], [model.state_dict()] * 2)

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from common import PLAN, Net, batches, error_of, folder, loss_of, record, sgd, weights_of
+from common import PLAN, Net, batches, error_of, folder, loss_of, record, samples, sgd, weights_of
 from torch import nn
 
 import instep
@@ -216,6 +216,26 @@ def caught():
             (grad,) = torch.autograd.grad(loss_of(model, batch), model.up.bias)
             model.up.bias.data -= grad
 
+    def on_a_frozen_backbone():
+        backbone, head = parallel(Net()).requires_grad_(False), nn.Linear(3, 3).to("xla")
+        steps(lambda x: head(backbone(x)), [sgd(head.parameters())])
+
+    def mixed_apart():
+        model = instep.parallelize(Net(), instep.Mesh(tensor=2), PLAN)
+        x = next(batches())[0].to("xla")
+        model(x.lerp(x.flip(0), 0.1 * instep.ordinal())).sum().backward()
+        sgd(model.parameters()).step()
+
+    def scheduled_apart():
+        model = parallel(Net())
+        optimizer = sgd(model.parameters())
+        data = instep.loader(torch.utils.data.DataLoader(samples(12), 2), instep.Mesh(data=2))
+        for step, batch in enumerate(data):
+            loss_of(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            optimizer.param_groups[0]["lr"] /= 1 + (step == 2) * instep.ordinal()
+
     def unequal_under_torch_xla():
         import torch_xla.core.xla_model as xm
 
@@ -253,6 +273,9 @@ def caught():
         "written later": lambda: written(5),
         "separate": separate,
         "updated by hand": updated_by_hand,
+        "frozen backbone": on_a_frozen_backbone,
+        "mixed apart": mixed_apart,
+        "scheduled apart": scheduled_apart,
         "torch_xla": unequal_under_torch_xla,
         "sum": buffer(lambda module, x: module.center.add_(x.sum(0))),
         "variance": buffer(lambda m, x: m.center.copy_((x - x.mean(0)).square().mean(0))),

@@ -3,7 +3,7 @@
 import accelerate
 import torch
 import transformers
-from common import BATCH, Net, adam, folder, loss_of, record, samples, weights_of
+from common import BATCH, Net, adam, folder, loss_of, record, samples, sgd, weights_of
 from torch.utils.data import DataLoader
 
 
@@ -81,5 +81,20 @@ def accelerator():
     return weights_of(model), torch.cat(outputs).cpu()
 
 
+def normed_and_clamped():
+    run = accelerate.Accelerator(gradient_accumulation_steps=2)
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), Net())
+    loader = DataLoader(samples(), BATCH // run.num_processes)
+    model, optimizer, loader = run.prepare(model, sgd(model.parameters()), loader)
+    for batch in loader:
+        with run.accumulate(model):
+            run.backward(loss_of(model, batch))
+            if run.sync_gradients:
+                torch.nn.utils.clip_grad_value_(model.parameters(), 0.05)
+            optimizer.step()
+            optimizer.zero_grad()
+    return weights_of(model)
+
+
 if __name__ == "__main__":
-    record([trainer, accelerator], accelerate.PartialState().process_index)
+    record([trainer, accelerator, normed_and_clamped], accelerate.PartialState().process_index)

@@ -264,3 +264,18 @@ def test_what_the_host_draws_inside_a_graph_is_drawn_in_every_call():
 
     compiled, x = torch.compile(noisy, backend="instep"), torch.ones(1).to("xla")
     assert len({compiled(x).item() for _ in range(5)}) == 5
+
+
+def test_writes_to_arguments_that_hold_cpu_tensors_last():
+    @instep.step
+    def count(state, losses, pair):
+        state["steps"] += 1
+        state["total"].add_(pair[0].sum())
+        losses.append(state["total"].cpu())
+        return pair[1].device.type
+
+    state, losses, x = {"steps": 0, "total": torch.zeros(())}, [], torch.ones(2)
+    total = state["total"]
+    assert [count(state, losses, (x, x)) for _ in range(3)] == ["xla"] * 3
+    assert state["total"] is total
+    assert (state["steps"], total.item(), torch.stack(losses).tolist()) == (3, 6, [2, 4, 6])

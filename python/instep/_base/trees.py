@@ -40,6 +40,28 @@ def map_parts(batch: Any, is_chosen: Callable[[Any], bool], function: Callable[[
     return _map(batch, is_chosen, lambda leaf: function(leaf) if is_chosen(leaf) else leaf)
 
 
+def swap_tensors(batch: Any, swap: Callable[[Any], Any]) -> Any:
+    """As `move` would with `swap`, but containers that can change stay the same objects."""
+    if isinstance(batch, torch.Tensor | PackedSequence):
+        return swap(batch)
+    if _is_record(batch) and hasattr(batch, "__dict__"):
+        swap_tensors(vars(batch), swap)
+        return batch
+    if isinstance(batch, MutableMapping | list):
+        for key, item in list(enumerate(batch) if isinstance(batch, list) else batch.items()):
+            if (swapped := swap_tensors(item, swap)) is not item:
+                batch[key] = swapped
+        return batch
+    changes = []
+
+    def visit(part: Any) -> Any:
+        changes.append((swapped := swap_tensors(part, swap)) is not part)
+        return swapped
+
+    rebuilt = map_parts(batch, lambda part: part is not batch, visit)
+    return rebuilt if any(changes) else batch
+
+
 def _map(batch: Any, is_whole: Callable[[Any], bool], function: Callable[[Any], Any]) -> Any:
     """The pytree opens only classes that are registered, and collators return their own."""
 

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from instep._data.audience import Audience
 from instep._data.draws import Draws, States, private_states, seed_from, seeded
-from instep._data.indices import batches_of, with_keys
+from instep._data.indices import batches_of, indices_in, with_keys
 from instep._data.last_step import spans
 from instep._data.position import Epoch
 from instep._runtime import job
@@ -18,6 +18,7 @@ from instep._runtime.collectives import broadcast_object
 
 # The first replica samples this many at once. It does not depend on the layout, so nor do draws.
 _SAMPLES_DRAWN_AT_ONCE = 65536
+_KEYS_DIGESTED = 1024
 
 _Keys = list[Any]
 
@@ -123,6 +124,14 @@ class Dealer:
                 opening = epoch.start, _window(own)
         self.has_seeded_workers = True
         epoch.start, window = broadcast_object(opening)
+        first = itertools.islice(itertools.chain.from_iterable(window), _KEYS_DIGESTED)
+        saved, epoch.order = epoch.order, seed_from(indices_in(list(first)))
+        if saved not in (None, epoch.order) and epoch.taken:
+            raise ValueError(
+                "The loader's sampler gives another order than in the saved epoch, so resuming "
+                "would repeat some samples and skip others. Call its set_epoch as before, or let "
+                "it draw from a torch.Generator, or pass it to save and load with a state_dict."
+            )
         return self._windows(own, window, private_states(seed_from(epoch.start)))
 
     def _windows(self, own: Iterator[_Keys], window: list[_Keys], host: States) -> Iterator[_Keys]:

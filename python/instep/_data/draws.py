@@ -32,6 +32,12 @@ class Draws:
         owners = source, getattr(source, "sampler", None), getattr(batch_sampler, "sampler", None)
         generators = (getattr(owner, "generator", None) for owner in (*owners, batch_sampler))
         self.generators = [each for each in generators if isinstance(each, torch.Generator)]
+        # Checkpoints of format 1 have only those, so a sampler's others come after them.
+        self.named_generators = len(self.generators)
+        for owner in (*owners[1:], batch_sampler):
+            for each in getattr(owner, "__dict__", {}).values():
+                if isinstance(each, torch.Generator) and each not in self.generators:
+                    self.generators.append(each)
 
     def states(self) -> States:
         with _lock:

@@ -97,7 +97,10 @@ class Feed:
             self._epoch.taken //= self._batch_size if state["ranks"] is None else 1
 
     def check_state(self, state: dict[str, Any]) -> None:
-        if len(state["generators"]) != len(self._draws.generators):
+        if len(state["generators"]) not in (
+            self._draws.named_generators,
+            len(self._draws.generators),
+        ):
             raise ValueError(
                 "The loader must be given the generators that the saved one was given."
             )

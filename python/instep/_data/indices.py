@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import heapq
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from typing import Any
@@ -84,6 +85,8 @@ def find_division(
             return _division_by_sampler(orders, audience), True
         batches = broadcast_object(_pairs_among(batches, _NOISY_SAMPLES_COMPARED))
     division = _division_by_dataset(source, batches, audience)
+    if division != Division.WHOLE:
+        _check_subsets(source)
     if division == Division.WHOLE and audience.data.size > 1 and batches:
         _check_collator(source, batches[0])
     return division, False
@@ -115,13 +118,13 @@ def _first_keys(source: DataLoader[Any]) -> tuple[list[Any], tuple[Hashable, ...
     drawn, seen = [], []
     for keys in twin:
         drawn.append(list(keys) if is_batched else keys)
-        seen += _indices_in(drawn[-1])
+        seen += indices_in(drawn[-1])
         if len(seen) >= _INDICES_COMPARED:
             break
     return drawn, tuple(seen)
 
 
-def _indices_in(keys: Any) -> list[Hashable]:
+def indices_in(keys: Any) -> list[Hashable]:
     keys = keys.tolist() if hasattr(keys, "tolist") else keys
     listed = keys if isinstance(keys, list) else [keys]
     plain = (key.tolist() if hasattr(key, "tolist") else key for key in listed)
@@ -130,9 +133,7 @@ def _indices_in(keys: Any) -> list[Hashable]:
 
 def _division_by_sampler(orders: tuple[tuple[Hashable, ...], ...], audience: Audience) -> Division:
     labels = list(map(frozenset, orders))
-    parts = set(labels)
-    repeats = sum(map(len, parts)) - len(frozenset().union(*parts))
-    if repeats >= len(parts):  # Fewer may only fill the parts evenly.
+    if _overlap(set(labels)):
         raise undecidable("its samplers give the replicas other indices, with some in common")
     return _known(audience.division_of(labels))
 
@@ -168,6 +169,32 @@ def _compare_samples(
         for each, own in zip(facts, leaves, strict=True)
     ]
     return _known(audience.division_of(labels)), facts[0][2] if noisy else None
+
+
+def _check_subsets(source: DataLoader[Any]) -> None:
+    """Those that overlap in one dataset are no split, but a `random_split` under other seeds."""
+    subset: Any = source.dataset
+    if not all(gather_objects(isinstance(subset, Subset) and len(subset) > 0)):
+        return
+    lowest = frozenset(heapq.nsmallest(_INDICES_COMPARED, map(int, subset.indices)))
+    everyones = gather_objects((length_of(subset.dataset), lowest))
+    sizes, parts = map(set, zip(*everyones, strict=True))
+    if len(sizes) > 1 or not _overlap(parts):
+        return
+    keys = sorted(everyones[0][1])[:_SAMPLES_COMPARED]
+    keys = keys if source.batch_sampler is None else [[key] for key in keys]
+    whole = with_keys(source, keys, dataset=subset.dataset)
+    steady = gather_objects(_steady_parts(whole, keys, copy.copy))
+    if all(each == steady[0] for each in steady):
+        raise undecidable(
+            "the replicas hold other subsets of one dataset, with samples in common, as "
+            "random_split gives unless all pass it a generator of one seed"
+        )
+
+
+def _overlap(parts: set[frozenset[Hashable]]) -> bool:
+    """Fewer repeats may only fill the parts evenly."""
+    return sum(map(len, parts)) - len(frozenset().union(*parts)) >= len(parts)
 
 
 def _check_collator(source: DataLoader[Any], batch: Any) -> None:

@@ -10,6 +10,10 @@ from instep._sharding.layout import layout_of
 # A check takes a fraction of a step, and this bounds the work that drift can spoil.
 _MOST_STEPS_BETWEEN_CHECKS = 1024
 
+_INPUT_CURE = (
+    "Tensor peers must get the same batch. Take it from instep.loader, and seed what changes it "
+    'afterwards, NumPy and Python too, alike on them, as with seed + mesh["data"].rank.'
+)
 _BUFFER_CURE = (
     "Each updates it from its own batch, other than with a mean. Combine what goes into it, as "
     "with instep.all_reduce, or register it with persistent=False if each is meant to have its own."
@@ -26,6 +30,11 @@ def weights_of(spread: Spread, owner: Hashable) -> Iterator[Subject]:
         layout = layout_of(parameter)
         if not layout or len(layout.split_over) < (spread.data.size > 1) + (spread.tensor.size > 1):
             yield Subject(name, parameter, WEIGHT_CURE, layout and layout.pieces, owner)
+
+
+def inputs_of(spread: Spread, owner: Hashable) -> Iterator[Subject]:
+    for place, x in enumerate(spread.inputs or ()):
+        yield Subject(f"the model's input {place}", x, _INPUT_CURE, spread.data.rank, owner)
 
 
 def buffers_of(spread: Spread, owner: Hashable) -> Iterator[Subject]:

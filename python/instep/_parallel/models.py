@@ -6,10 +6,12 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from instep._base.native import core
+from instep._base.trees import leaves_of
 from instep._parallel.data.reducer import Reducer, ReducerOfCopy, reducers_of
 from instep._runtime import job
 from instep._runtime.mesh import Mesh, group_along
@@ -39,6 +41,8 @@ class Spread:
         self.adopted: list[Tensor] = []
         # Where the buffers lie that a forward pass may update or replace.
         self._buffers: list[tuple[dict[str, Any], str]] = []
+        # What it was first called with since the last step, which tensor peers must agree on.
+        self.inputs: list[Tensor] | None = None
         # The epochs that it has been through with no optimizer to watch it. None once one does.
         self.unwatched_epochs: int | None = None if is_copy else 0
 
@@ -120,6 +124,14 @@ def rejoin(module: nn.Module) -> None:
     spread.include(module)
     if spread.reducer:
         spread.reducer.take(new)
+
+
+def note_inputs(module: nn.Module, args: Any, kwargs: Any) -> None:
+    """A forward pre-hook. They are kept in every step, so that all steps are one program."""
+    spread = _by_mark.get(id(vars(module).get(_MARK)))
+    if spread is not None and spread.inputs is None and torch.is_grad_enabled():
+        given = (x for x in leaves_of((args, kwargs)) if type(x) is Tensor and x.is_xla)
+        spread.inputs = [x.detach() for x in given]
 
 
 def spreads() -> list[Spread]:

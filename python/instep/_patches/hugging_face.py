@@ -1,13 +1,14 @@
 """What replaces the functions of Accelerate, and of the package that gives Transformers kernels."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import nn
 
 from instep._parallel.data.reducer import reductions_of
-from instep._runtime.mesh import everyone
-from instep._sharding.comparison import equalize
+from instep._parallel.parallelize import no_sync, parallelize
+from instep._runtime.mesh import Mesh
 from instep._sharding.layout import layout_of
 
 
@@ -18,7 +19,7 @@ def admit_xla(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def prepare_and_equalize(
+def prepare_in_parallel(
     original: Any,
     accelerator: Any,
     model: nn.Module,
@@ -31,5 +32,6 @@ def prepare_and_equalize(
     parameters = list(prepared.parameters())
     is_parallel = reductions_of(parameters) or any(map(layout_of, parameters))
     if any(each.requires_grad for each in parameters) and not is_parallel:
-        equalize(prepared, everyone())
+        parallelize(prepared, Mesh(data=accelerator.num_processes))
+        prepared.no_sync = functools.partial(no_sync, prepared)  # Its `accumulate` looks for this.
     return prepared

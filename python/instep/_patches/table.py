@@ -154,8 +154,8 @@ ALWAYS = [
     Patch(
         "accelerate.accelerator:Accelerator.prepare_model",
         "self model device_placement evaluation_mode",
-        hugging_face.prepare_and_equalize,
-        "It leaves equal first weights to DistributedDataParallel, which it does not use on XLA.",
+        hugging_face.prepare_in_parallel,
+        "On XLA it leaves first weights unequal, and gradients apart until after clipping.",
     ),
     *(
         Patch(

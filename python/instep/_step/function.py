@@ -1,14 +1,15 @@
 """`@instep.step`."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from instep._base.native import core
-from instep._base.trees import leaves_of, map_leaves, move
+from instep._base.trees import map_leaves, swap_tensors
 from instep._runtime import job
 
 P = ParamSpec("P")
@@ -24,8 +25,8 @@ def step() -> Callable[[Callable[P, T]], Callable[P, T]]: ...
 def step(function: Any = _NOT_GIVEN) -> Any:
     """Makes each call of `function` a step of its own.
 
-    CPU tensors among the arguments are moved to the device. If the function has run a backward
-    pass, its results come back detached.
+    CPU tensors among the arguments are moved to the device for the call, and writes to them are
+    copied back. If the function has run a backward pass, its results come back detached.
     """
     if function is _NOT_GIVEN:
         return step
@@ -34,11 +35,10 @@ def step(function: Any = _NOT_GIVEN) -> Any:
 
     @functools.wraps(function, updated=())
     def one_step(*args: Any, **kwargs: Any) -> Any:
-        args = tuple(map(_on_device, args))
-        kwargs = {name: _on_device(value) for name, value in kwargs.items()}
-        job.sync()
-        backward_step = core.backward_step()
-        result = function(*args, **kwargs)
+        with _on_device((args, kwargs)) as (args, kwargs):
+            job.sync()
+            backward_step = core.backward_step()
+            result = function(*args, **kwargs)
         if core.backward_step() != backward_step:
             result = map_leaves(result, Tensor, torch.detach)
         job.sync()
@@ -47,7 +47,26 @@ def step(function: Any = _NOT_GIVEN) -> Any:
     return one_step
 
 
-def _on_device(value: Any) -> Any:
-    """A container that needs no change stays the caller's own, which the function may add to."""
-    has_cpu_tensor = any(isinstance(each, Tensor) and each.is_cpu for each in leaves_of(value))
-    return move(value, job.device()) if has_cpu_tensor else value
+@contextlib.contextmanager
+def _on_device(arguments: T) -> Iterator[T]:
+    """The caller's containers hold the copies meanwhile, so that no write to either is lost."""
+    moved: dict[int, Any] = {}
+    originals: dict[int, Any] = {}
+
+    def move(x: Any) -> Any:
+        if id(x) not in moved and x.data.is_cpu:
+            moved[id(x)] = copy = x.to(job.device())
+            originals[id(copy)] = x
+        return moved.get(id(x), x)
+
+    lent = swap_tensors(arguments, move)
+    copies = [x for x in moved.values() if isinstance(x, Tensor)]
+    before = core.last_writes(copies)
+    try:
+        yield lent
+    finally:
+        if moved:
+            swap_tensors(arguments, lambda x: originals.get(id(x), x))
+    for copy, earlier, now in zip(copies, before, core.last_writes(copies), strict=True):
+        if now != earlier:
+            originals[id(copy)].detach().copy_(copy.detach())

@@ -1,11 +1,14 @@
 """What Instep knows of each optimizer, and the checks that follow its steps."""
 
+import dataclasses
+import gc
 import itertools
 import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -14,16 +17,22 @@ from instep._base.optimizers import parameters_of
 from instep._parallel import drift, models
 from instep._parallel.data.reducer import Reducer, reducers_of
 from instep._parallel.data.sharded_state import State, states_of
-from instep._runtime import rehearsal
+from instep._runtime import job, rehearsal
 from instep._sharding.checksums import WEIGHT_CURE, Subject, check
 from instep._sharding.comparison import describe
 from instep._step.adoption import adopt, free_among, refuse_late_parameters
 from instep._step.elementwise import check_suits_shards
 
+_STEPS_WORTH_A_CHECK = 64
+
 _SEPARATE_CURE = (
     "Nothing averages its gradient, since no parallel model shares its optimizer. Put it in the "
     "model's optimizer, or parallelize its module. If each replica is meant to have its own, make "
     "it a plain tensor with requires_grad=True."
+)
+_RATE_CURE = (
+    'A scheduler may have seen each one\'s own metric. Pass it instep.all_reduce(metric, "mean"), '
+    "or in Lightning log that with sync_dist=True."
 )
 _SUMMED_CURE = (
     "Their gradients are summed, but their first values differed, or something else wrote to it. "
@@ -37,7 +46,7 @@ class Training:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)
         self._device_index = core.current_index()
-        self._steps = 0
+        self._steps = self._checked_steps = 0
         self._has_stepped_unchecked = False
         # How many parameters it had state for, as its latest step began. None before the first.
         self._state_count: int | None = None
@@ -106,24 +115,37 @@ class Training:
     def end_step(self) -> None:
         self._steps += 1
         self._has_stepped_unchecked = True
-        if not drift.is_due(self._steps):
-            return
+        if drift.is_due(self._steps):
+            self._check()
+        for spread in self._spreads:
+            spread.inputs = None
+
+    def _check(self) -> None:
         when = f"after step {self._steps}"
-        if self._spreads:
+        if self._spreads or (not self.summed and self.is_on_device() and _has_untrained_model()):
             check(self._subjects(), when)
         if self.summed:
             group, parameters = self.summed
             check(self._named(set(map(id, parameters)), _SUMMED_CURE, None), when, group)
 
+    def subjects_at_rest(self, is_last: bool) -> Iterator[Subject]:
+        """Checks grow rarer as a run goes on, so that short epochs do not pay for one each."""
+        unchecked = self._steps - self._checked_steps
+        if unchecked > (0 if is_last else min(self._steps // 8, _STEPS_WORTH_A_CHECK)):
+            yield from self._subjects()
+
     def _subjects(self) -> Iterator[Subject]:
+        self._checked_steps = self._steps
+        if self._spreads:
+            rates = [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
+            yield Subject("the learning rate", torch.tensor(rates, device="cpu"), _RATE_CURE)
         for place, spread in enumerate(self._spreads):
             spread.unwatched_epochs = None
+            yield from drift.inputs_of(spread, place)
             yield from drift.weights_of(spread, place)
             yield from drift.buffers_of(spread, place)
         yield from self._named(set(self._adopted), WEIGHT_CURE, "adopted")
-        with _lock:
-            others = [x for x in _trainings.values() if x._device_index == self._device_index]
-        separate = [x for x in others if x._has_stepped_unchecked and not x._spreads]
+        separate = [x for x in _own_trainings() if x._has_stepped_unchecked and not x._spreads]
         for place, other in enumerate(separate):
             other._has_stepped_unchecked = False
             free = {id(x) for x in free_among(other._parameters) if isinstance(x, nn.Parameter)}
@@ -139,6 +161,38 @@ class Training:
 
 _trainings: weakref.WeakKeyDictionary[Optimizer, Training] = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
+
+
+def _own_trainings() -> list[Training]:
+    with _lock:
+        return [x for x in _trainings.values() if x._device_index == core.current_index()]
+
+
+def _has_untrained_model() -> bool:
+    """Such as a frozen backbone. What is trained beside it is then meant to be parallel too."""
+
+    def is_any_untrained() -> bool:
+        held = {id(x) for each in _own_trainings() for x in parameters_of(each.optimizer)}
+        unwatched = (x for x in models.spreads() if x.unwatched_epochs is not None)
+        return any(x.data.size > 1 and held.isdisjoint(x.parameters) for x in unwatched)
+
+    if not is_any_untrained():
+        return False
+    gc.collect()  # The replicas must agree, whichever of them still holds garbage.
+    return is_any_untrained()
+
+
+def check_at_rest(is_last: bool = False) -> None:
+    """Every replica calls it as an epoch or a run ends, for the steps since the last check."""
+    if job.world_size() == 1:
+        return
+    parallel = (each for each in _own_trainings() if each._spreads)
+    subjects = (
+        dataclasses.replace(subject, owner=(place, subject.owner))
+        for place, each in enumerate(parallel)
+        for subject in each.subjects_at_rest(is_last)
+    )
+    check(subjects, "after an epoch")
 
 
 def training_of(optimizer: Optimizer) -> Training:

@@ -18,6 +18,7 @@ from instep._base.optimizers import parameters_of
 from instep._checkpoint.together import meet
 from instep._parallel.data.reducer import pausing, reducers_of, reductions_of
 from instep._runtime import job
+from instep._step.training import check_at_rest
 from instep.lightning import _preemption, _whole_state
 from instep.lightning._precision import for_xla
 from instep.lightning._replicas import Replicas
@@ -101,6 +102,8 @@ class ForTrainer(Replicas, ParallelStrategy):
         if self._has_failed and self.world_size > 1:
             return  # Gathering needs peers that may be gone.
         if undo is not None:
+            if self.world_size > 1:
+                check_at_rest(is_last=True)
             for optimizer in self.optimizers:
                 _whole_state.gather_state_in_place(optimizer)
             undo.apply()

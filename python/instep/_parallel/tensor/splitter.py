@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from instep._base.native import core
+from instep._parallel.models import note_inputs
 from instep._parallel.tensor.layers import (
     Column,
     Embedding,
@@ -73,6 +74,9 @@ class Splitter:
         for name, module in self._modules.items():
             if name.count(".") < 2 and any(map(layout_of, module.parameters())):
                 module.register_forward_pre_hook(functools.partial(agree_if_seeded, self._group))
+                # A row's input is a part, and so may a block's be.
+                if not isinstance(module.forward, Row) and not (name and self._by_sequence):
+                    module.register_forward_pre_hook(note_inputs, with_kwargs=True)
         # A pass that raised half way must not leave the ranks drawing apart.
         self._model.register_forward_hook(
             functools.partial(_draw_alike, self._group), always_call=True
