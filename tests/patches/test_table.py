@@ -19,9 +19,9 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.cpu_only("it chooses its own devices")
-@pytest.mark.parametrize("target", [row.target for row in ROWS])
-def test_its_probe_passes_with_a_patch_and_fails_without(outcomes, target):
-    assert outcomes[target] == (True, False)
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.target)
+def test_its_probe_passes_with_a_patch_and_fails_without(outcomes, row):
+    assert outcomes[row.target, row.reason] == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -295,6 +295,13 @@ def profiler():
     assert "instep::execute" in {event["name"] for event in events}
 
 
+@scene("pytorch-distributed.md", "fully_shard", PROCESSES)
+def pytorchs_own_fsdp():
+    names = yield {}
+    assert names["model"][0].weight.to_local().shape == (4, 8)
+    assert names["model"][1].bias.grad.full_tensor().item() == 1
+
+
 @scene("fairscale.md", "initialize_model_parallel", PROCESSES)
 def fairscale():
     state = {"weight": randn(1024, 512, seed=instep.ordinal()), "bias": randn(1024)}

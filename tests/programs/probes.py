@@ -19,6 +19,7 @@ from unittest import mock
 
 import accelerate
 import kernels
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from common import PLAN, Net, batches, eager, error_of, folder, loss_of, record, sgd, weights_of
@@ -30,6 +31,8 @@ import instep.lightning
 from instep._launch.spawning import spawn
 from instep._patches import patch, table
 from instep._runtime import job, rehearsal
+from instep._sharding.layout import Layout, Piece
+from instep._sharding.shard import as_shard
 
 
 def on_two(work):
@@ -256,6 +259,52 @@ def fakes_one_device():
         return torch.empty(1, device="xla").device == torch.device("xla:0")
 
 
+def a_shard():
+    layout = Layout((4,), (Piece((0,), (0,), (2,)),), ())
+    return as_shard(torch.ones(2), layout)
+
+
+def keeps_the_file():
+    (file := folder() / f"kept-{os.getpid()}").write_text("earlier")
+    return "cannot be saved" in error_of(lambda: torch.save(a_shard(), file)) and (
+        file.read_bytes() == b"earlier"
+    )
+
+
+def refuses_a_shard(save, *path):
+    return "cannot be saved" in error_of(lambda: save({"weight": a_shard()}, *path))
+
+
+def stages_a_part():
+    stager = dist.checkpoint._state_dict_stager.StateDictStager()
+    return stager.stage({"weight": a_shard()})["weight"].to_local().tolist() == [1, 1]
+
+
+def steps_without_gathering():
+    def work():
+        model = instep.parallelize(Net(), instep.Mesh(tensor=2), PLAN)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        loss_of(model, [x.to("xla") for x in next(batches())]).backward()
+        instep.sync(wait=True)
+        before = instep.metrics()["collectives"]
+        optimizer.step()
+        instep.sync(wait=True)
+        return instep.metrics()["collectives"] - before
+
+    return on_two(work) == [0, 0]
+
+
+def saves_on_another_group():
+    def work():
+        dist.init_process_group("xla")
+        path = folder() / f"saved-{os.getppid()}"
+        saving = dist.checkpoint.async_save({"x": torch.ones(2)}, checkpoint_id=path)
+        total = sum(instep.all_reduce(torch.ones(())) for _ in range(2000))
+        return saving.result() and total.item()
+
+    return on_two(work) == [4000, 4000]
+
+
 def in_a_replica(probe):
     def attempt():
         job.is_launched = True
@@ -301,6 +350,12 @@ PROBES = {
     "_set_from_file": pickles,
     "byteswap": swaps_bytes,
     "_new_shared": refuses_shared_memory,
+    "torch.serialization:save": keeps_the_file,
+    "safetensors.torch:save": lambda: refuses_a_shard(safetensors.torch.save),
+    "save_file": lambda: refuses_a_shard(safetensors.torch.save_file, "weights"),
+    "_offload_tensor": stages_a_part,
+    "profile_hook_step": steps_without_gathering,
+    "async_save": saves_on_another_group,
     "resize_": frees_a_storage,
     "FullyShardedDataParallel": lambda: wraps_in_fsdp(Net(), device_id=0),
     "_get_compute_device": lambda: wraps_in_fsdp(nn.ReLU()),
@@ -326,7 +381,7 @@ def probe_of(row):
     name = row.target.replace(":", ".").removesuffix(".__init__").rpartition(".")[2]
     if name == "optimizer_step":
         return functools.partial(one_device_steps_alone, row.module.partition(".strategies")[0])
-    return PROBES[name]
+    return PROBES.get(row.target) or PROBES[name]
 
 
 def reaches_the_director(row):
@@ -376,11 +431,14 @@ def outcomes():
     for row in rows + table.IN_A_CHECK:
         importlib.import_module(row.module)
     with_patches = functools.cache(passes)
-    found = {row.target: (with_patches(probe := probe_of(row)), passes(probe, row)) for row in rows}
+    found = {
+        (row.target, row.reason): (with_patches(probe := probe_of(row)), passes(probe, row))
+        for row in rows
+    }
     patch.apply(table.IN_A_CHECK)
     for row in table.IN_A_CHECK:
         probe = functools.partial(reaches_the_director, row)
-        found[row.target] = passes(probe), passes(probe, row)
+        found[row.target, row.reason] = passes(probe), passes(probe, row)
         lift(row)
     return found
 
