@@ -4,7 +4,7 @@ import pytest
 import torch
 from common import assert_close
 from llama import llama, tokens, with_adapters
-from shard_uses import ON_FOUR, USES, Model, Run
+from shard_uses import CASES, Model, Run
 
 from program_support import run_program
 
@@ -19,17 +19,11 @@ def on_four(tmp_path_factory):
     return run_program("shards.py", tmp_path_factory.mktemp("shards"), replicas=4)
 
 
-@pytest.mark.parametrize("layout", ["tensor", "optimizer", "parameters"])
-@pytest.mark.parametrize("use", USES)
-def test_a_use_of_the_parameters_gets_eagers_result(on_two, layout, use):
-    for found in on_two[f"{layout}-{use}"]:
-        assert_same(found, Run(Model()).outcome(USES[use]))
-
-
-@pytest.mark.parametrize("use", ON_FOUR)
-def test_it_does_so_along_both_axes(on_four, use):
-    for found in on_four[f"both-{use}"]:
-        assert_same(found, Run(Model()).outcome(USES[use]))
+@pytest.mark.parametrize("case", CASES)
+def test_a_use_of_the_parameters_gets_eagers_result(request, case):
+    layout, use = CASES[case]
+    for found in request.getfixturevalue("on_four" if layout == "both" else "on_two")[case]:
+        assert_same(found, Run(Model()).outcome(use))
 
 
 def assert_same(found, expected):

@@ -356,6 +356,9 @@ PROBES = {
     "_offload_tensor": stages_a_part,
     "profile_hook_step": steps_without_gathering,
     "async_save": saves_on_another_group,
+    "_device_has_foreach_support": lambda: (
+        nn.utils.get_total_norm(torch.ones(4).to("xla"), foreach=True) == 2
+    ),
     "resize_": frees_a_storage,
     "FullyShardedDataParallel": lambda: wraps_in_fsdp(Net(), device_id=0),
     "_get_compute_device": lambda: wraps_in_fsdp(nn.ReLU()),

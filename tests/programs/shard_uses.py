@@ -127,9 +127,11 @@ def writes_in_forward(run):
 
 
 def steps_inside_a_call(run):
+    optimizer = torch.optim.SGD(run.model.parameters(), lr=0.3)
+
     def train_twice(_ids):
         del run.model.forward
-        losses = [run.step(), run.step()]
+        losses = [run.step(optimizer=optimizer) for _ in range(2)]
         return [*losses, run.model.head.weight.sum()]
 
     run.model.forward = train_twice
@@ -279,13 +281,17 @@ USES = {
         adafactor,
         muon,
     )
-} | {f"drawn_{seed}": functools.partial(_drawn_use, seed) for seed in range(6)}
-# Four replicas take four times as long to compile.
-ON_FOUR = (
-    "penalties",
-    "head_by_hand",
-    "block_by_forward",
-    "writes_in_forward",
-    "trained_copy",
-    "drawn_0",
-)
+}
+# Each use compiles several programs, so a layout gets those that it treats in a way of its own.
+_NAMES = {
+    "tensor": [name for name in USES if name != "steps_inside_a_call"],
+    "parameters": list(USES),
+    "optimizer": ["penalties", "writes_in_forward", "steps_inside_a_call", "views", "loading"],
+    "both": ["penalties", "head_by_hand", "block_by_forward", "writes_in_forward"],
+}
+CASES = {
+    f"{layout}-{name}": (layout, USES[name]) for layout, names in _NAMES.items() for name in names
+} | {
+    f"{layout}-drawn-{seed}": (layout, functools.partial(_drawn_use, seed))
+    for seed, layout in enumerate([*_NAMES, "tensor", "parameters", "optimizer"])
+}

@@ -1,7 +1,5 @@
 """Uses of a parallel model's parameters, and their ways to a file, in each layout."""
 
-import functools
-
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -10,7 +8,7 @@ import torch_xla.core.xla_model as xm
 import transformers
 from common import error_of, folder, record
 from llama import llama, tokens, with_adapters
-from shard_uses import ON_FOUR, PLAN, USES, Model, Run
+from shard_uses import CASES, PLAN, Model, Run
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 
@@ -36,9 +34,12 @@ def run_in(layout):
     return Run(model, data.rank, data.size, lambda x: instep.all_reduce(x, "mean", data))
 
 
-def use(layout, name):
-    case = functools.partial(lambda: run_in(layout).outcome(USES[name]))
-    case.__name__ = f"{layout}-{name}"
+def case_of(name):
+    def case():
+        layout, use = CASES[name]
+        return run_in(layout).outcome(use)
+
+    case.__name__ = name
     return case
 
 
@@ -120,10 +121,9 @@ def written_apart():
 
 if __name__ == "__main__":
     dist.init_process_group("xla")
-    if instep.world_size() == 4:
-        cases = [use("both", name) for name in ON_FOUR]
-    else:
-        cases = [use(layout, name) for layout in LAYOUTS if layout != "both" for name in USES]
+    on_four = instep.world_size() == 4
+    cases = [case_of(name) for name in CASES if name.startswith("both") == on_four]
+    if not on_four:
         cases += [
             refused_saves,
             saved_by_torch_xla,

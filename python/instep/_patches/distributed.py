@@ -77,6 +77,10 @@ def find_compute_device(original: Any, *args: Any, **kwargs: Any) -> Any:
     return job.device() if is_ours else original(*args, **kwargs)
 
 
+def has_foreach(original: Any, device: Any) -> bool:
+    return device.type == "xla" or original(device)
+
+
 def has_indices(original: Any, device_type: str) -> bool:
     return device_type == "xla" or original(device_type)
 

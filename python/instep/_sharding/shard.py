@@ -187,7 +187,9 @@ class _Gathered:
 
     def write_back(self, is_written: bool) -> None:
         if is_written or _last_write(self.whole) != self._whole_written:
-            self.shard.copy_(self.whole)
+            part = part_like(self.whole, self.shard)
+            with locally():
+                self.shard.copy_(part)
             self._note_equal()
 
 
@@ -300,7 +302,7 @@ def _clear_padding(local: Tensor, layout: Layout) -> None:
 def _on_total(call: _Call) -> Any:
     """A penalty on the weights then needs no room for them."""
     shard, name = call.tensors[0], call.function.name
-    options = {key: x for key, x in call.kwargs.items() if x not in (None, False, "fro")}
+    options = {key: x for key, x in call.kwargs.items() if not _is_default(x)}
     order = options.pop("p", options.pop("ord", call.args[1] if call.args[1:] else 2))
     is_norm = "norm" in name and isinstance(order, int | float) and order >= 1
     if options or len(call.args) > 1 + is_norm or not (is_norm or name in ("sum", "mean")):
@@ -321,6 +323,10 @@ def _on_total(call: _Call) -> Any:
     if is_norm:
         return torch.linalg.vector_norm(everyones, order)
     return everyones.sum() / shard.numel() if name == "mean" else everyones.sum()
+
+
+def _is_default(option: Any) -> bool:
+    return option is None or option is False or option == "fro"
 
 
 def _grad(call: _Call) -> Any:

@@ -149,9 +149,11 @@ class ForTrainer(Replicas, ParallelStrategy):
         return output
 
     def _call(self, name: str, args: Any, kwargs: Any) -> Any:
-        if self.shard is None and self.tensor_parallel == 1:
+        # A step that optimizes by hand must find the real parameters, with their gradients.
+        is_manual = name == "training_step" and not self._module.automatic_optimization
+        if is_manual or (self.shard is None and self.tensor_parallel == 1):
             return getattr(self._module, name)(*args, **kwargs)
-        # Only inside the module's call are its parameters whole.
+        # The module's call gathers its parameters together.
         had_own = "forward" in vars(self._module)
         try:
             return self._forward_redirection(self._module, self._module, name, *args, **kwargs)
