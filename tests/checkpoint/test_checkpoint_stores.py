@@ -37,8 +37,10 @@ def test_a_url_serves_as_a_path(tmp_path, scheme, writers):
     url = f"{scheme}://{tmp_path}/run"
 
     def save_twice():
+        state = Run(SPLIT).state
         for seed in 1, 2:
-            instep.save(url, **Run(SPLIT, seed=seed).state, writers=writers)
+            state["model"].load_state_dict(Net(seed=seed).state_dict())
+            instep.save(url, **state, writers=writers)
 
     on_threads(4, save_twice)
     model = Net()

@@ -52,8 +52,9 @@ def round_trip():
     found = {}
     for writers in WRITERS:
         url, options = f"s3://bucket/trip-{writers}", {"keep": 2} if writers == "all" else {}
+        model = instep.parallelize(Net(), instep.Mesh(data=2), shard="parameters")
         for seed in range(3):
-            model = instep.parallelize(Net(seed), instep.Mesh(data=2), shard="parameters")
+            model.load_state_dict(Net(seed).state_dict())
             instep.save(url, model=model, step=seed, writers=writers, wait=seed == 1, **options)
         model = instep.parallelize(Net(9), instep.Mesh(tensor=2), PLAN)
         found[writers] = instep.load(url, model=model), dict(instep.full_state_dict(model))

@@ -2,8 +2,10 @@
 
 import os
 import site
+import sys
 import sysconfig
 import traceback
+import warnings
 
 import torch
 
@@ -32,6 +34,13 @@ def users_line() -> str:
         if is_users_file(path := frame.f_code.co_filename) and path != "<string>":
             return f"{path}:{number}"
     return "an unknown line"
+
+
+def warn_at_users_line(words: str) -> None:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    warnings.warn(
+        words, stacklevel=next((i for i, x in enumerate(files, 1) if is_users_file(x)), 1)
+    )
 
 
 def installed_package_of(path: str) -> str | None:

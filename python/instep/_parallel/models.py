@@ -35,6 +35,7 @@ class Spread:
         # The same on every replica, but for a copy.
         self.number = 0 if is_copy else core.next_serial()
         self.mark = vars(model)[_MARK]
+        self.revision = revision()
         self.device_index = core.current_index()
         # By their ids, which they keep from being given to others.
         self.parameters: dict[int, Tensor] = {}

@@ -47,7 +47,8 @@ class Training:
         self._optimizer = weakref.ref(optimizer)
         self._device_index = core.current_index()
         self._steps = self._checked_steps = 0
-        self._has_stepped_unchecked = False
+        # The models' revision at its latest step, or -1 once that has been checked.
+        self._stepped_at = -1
         # How many parameters it had state for, as its latest step began. None before the first.
         self._state_count: int | None = None
         self._adopted: dict[int, Tensor] = {}
@@ -114,7 +115,7 @@ class Training:
 
     def end_step(self) -> None:
         self._steps += 1
-        self._has_stepped_unchecked = True
+        self._stepped_at = models.revision()
         if is_due(self._steps):
             self._check()
         for spread in self._spreads:
@@ -145,9 +146,11 @@ class Training:
             yield from drift.weights_of(spread, place)
             yield from drift.buffers_of(spread, place)
         yield from self._named(set(self._adopted), WEIGHT_CURE, "adopted")
-        separate = [x for x in _own_trainings() if x._has_stepped_unchecked and not x._spreads]
+        # What was trained before the model became parallel, such as a fold, is no part of it.
+        since = max(spread.revision for spread in self._spreads or models.spreads())
+        separate = [x for x in _own_trainings() if x._stepped_at > since and not x._spreads]
         for place, other in enumerate(separate):
-            other._has_stepped_unchecked = False
+            other._stepped_at = -1
             free = {id(x) for x in free_among(other._parameters) if isinstance(x, nn.Parameter)}
             yield from other._named(free, _SEPARATE_CURE, ("separate", place))
 

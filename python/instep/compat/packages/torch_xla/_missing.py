@@ -4,10 +4,11 @@ import functools
 import importlib.abc
 import importlib.machinery
 import sys
-import warnings
 from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any, NoReturn
+
+from instep._base.user_code import warn_at_users_line
 
 NO_SPMD = (
     "Instep has no SPMD mode. Use instep.parallelize(model, mesh), with a tensor axis or "
@@ -46,7 +47,7 @@ _ADVICE = {
 @functools.cache
 def say_once(words: str) -> None:
     """For a result that stays as wrong as torch_xla's, because programs make up for it."""
-    warnings.warn(words, stacklevel=4)
+    warn_at_users_line(words)
 
 
 def refusal(what: str, advice: str) -> NotImplementedError:
