@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import instep
 from instep import model_parallel
+from instep._runtime.collectives import gather_objects
 
 TOKENS = torch.randint(12, (3, 4, 5), generator=torch.Generator().manual_seed(0))
 
@@ -148,3 +149,24 @@ def test_the_tracker_draws_apart_and_a_checkpoint_repeats_it(results):
 def test_refusals(results):
     assert "Call initialize_model_parallel first" in results[0]["early"]
     assert "has 5 rows, which do not divide among 2 replicas" in results[0]["uneven"]
+
+
+def test_own_files_stay_and_only_elementwise_optimizers_are_taken():
+    def work():
+        from instep.model_parallel import initialize_model_parallel, layers
+
+        initialize_model_parallel(2)
+        layer = layers.ColumnParallelLinear(4, 4, bias=False).to("xla")
+        own, other = (
+            gather_objects(layer.cpu().state_dict())[(instep.ordinal() + i) % 2] for i in (0, 1)
+        )
+        layer.to("xla").load_state_dict(own)
+        with pytest.raises(ValueError, match="weight is another replica's shard"):
+            layer.load_state_dict(other)
+        layer(torch.ones(2, 4, device="xla")).sum().backward()
+        for make in torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon:
+            with pytest.raises(ValueError, match=r"only shards.*such as AdamW"):
+                make(layer.parameters()).step(lambda: 0.0)
+        return own["weight"].shape
+
+    assert instep.launch(work, replicas=2) == [(2, 4)] * 2

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import gc
+import pickle
 import tempfile
 import time
 import traceback
@@ -15,7 +16,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import instep
-from instep._sharding.layout import layout_of
 from support import counting
 
 KINDS = ["optimizer", "parameters"]
@@ -74,24 +74,6 @@ def adamw(model):
     return torch.optim.AdamW(trained, lr=1e-3, eps=1e-6, weight_decay=0.1)
 
 
-def part_of(whole, like):
-    """What the layout of `like` says that this replica holds of `whole`."""
-    layout = layout_of(like)
-    if layout is None:
-        return whole
-    assert layout.whole_shape == whole.shape
-    part = whole.new_zeros(like.shape)
-    for piece in layout.pieces:
-        source, target = (
-            tuple(
-                slice(first, first + size) for first, size in zip(start, piece.shape, strict=True)
-            )
-            for start in (piece.start, piece.local_start)
-        )
-        part[target] = whole[source]
-    return part
-
-
 def assert_matches(model, eager, of=torch.detach, atol=1e-5):
     pairs = zip(model.named_parameters(), eager.named_parameters(), strict=True)
     for (name, shard), (eager_name, whole) in pairs:
@@ -99,8 +81,7 @@ def assert_matches(model, eager, of=torch.detach, atol=1e-5):
         if of(whole) is None:
             assert of(shard) is None, name
         else:
-            expected = part_of(of(whole), shard)
-            torch.testing.assert_close(of(shard).cpu(), expected, atol=atol, rtol=0)
+            torch.testing.assert_close(of(shard).cpu(), of(whole), atol=atol, rtol=0)
 
 
 def assert_same_grads(model, eager, atol=1e-5):
@@ -326,11 +307,6 @@ def refuses_what_would_be_wrong(kind):
     model = sharded(nn.Linear(4, 4, bias=False), kind)
     x = torch.ones(2, 4, device=instep.device(), requires_grad=True)
     model(x).sum().backward()
-    by_norm = functools.partial(Normalized, norm=torch.norm)
-    for make in torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon, by_norm:
-        with pytest.raises(ValueError, match=r"only shards.*such as AdamW"):
-            make(model.parameters()).step(lambda: 0.0)
-
     if kind == "optimizer":
         with instep.no_sync(model):
             model(x).sum().backward()
@@ -346,8 +322,8 @@ def refuses_what_would_be_wrong(kind):
         sharded(nn.Sequential(Block(4, 4), nn.Tanh()), kind)(x).add_(1).sum().backward()
     with pytest.raises(NotImplementedError, match="Drop create_graph"):
         torch.autograd.grad(model(x).sum(), model.weight, create_graph=True)
-    with pytest.raises(TypeError, match="cannot be copied"):
-        copy.deepcopy(model)
+    with pytest.raises(TypeError, match="cannot be saved or pickled"):
+        pickle.dumps(model)
     with pytest.raises(ValueError, match="has max_norm"):
         sharded(nn.Embedding(4, 4, max_norm=1.0), kind)
     with pytest.raises(ValueError, match='shard must be "optimizer", "parameters" or None'):

@@ -218,9 +218,12 @@ class Exits(nn.Module):
 
         normed = self.norm(self.up(x).unflatten(-1, (-1, 2))).flatten(-2)
         gathered = mapped(gather_from_region, normed * mapped(scatter_to_region, self.gain))
-        # Shards that are read directly have their whole gradients already.
-        x = mapped(reduce_from_region, F.linear(self.up(x) * self.temperature, self.down.weight))
-        by_hand = F.linear(mapped(copy_to_region, x), self.head.weight)
+        # Parts that are read directly have their whole gradients already.
+        down, head = (
+            y.weight.to_local() if self.group else y.weight for y in (self.down, self.head)
+        )
+        x = mapped(reduce_from_region, F.linear(self.up(x) * self.temperature, down))
+        by_hand = F.linear(mapped(copy_to_region, x), head)
         return gathered.sin().mean() + loss(self.head(x) * self.temperature) + loss(by_hand)
 
 

@@ -25,6 +25,11 @@ def is_read_once(source: Iterable[Any]) -> bool:
     return code is None or code.co_code == (lambda self: self).__code__.co_code
 
 
+def _opened(source: Iterable[Any]) -> Iterator[Any]:
+    """A loop over its own iterator would call `__iter__` again, and start such a one over."""
+    return map(next, itertools.repeat(iter(source)))
+
+
 class Stream:
     def __init__(
         self,
@@ -56,7 +61,7 @@ class Stream:
 
     def _open_at(self, start: States) -> tuple[Iterator[Any], _Batches]:
         with self._draws.lent(dict(start)):
-            batches = iter(self._source)
+            batches = _opened(self._source)
             return batches, read(batches, ROUND)
 
     def __len__(self) -> int:
@@ -83,7 +88,7 @@ class Stream:
     def _alone(self, epoch: Epoch) -> Iterator[Any]:
         is_resumed, epoch.start = epoch.start is not None, epoch.start or self._draws.states()
         with self._rewound(epoch.start) if is_resumed else contextlib.nullcontext():
-            batches = iter(self._source)
+            batches = _opened(self._source)
             for _ in itertools.islice(batches, epoch.taken):
                 pass
         return batches
@@ -97,7 +102,7 @@ class Stream:
 
         def open_source() -> tuple[States, Iterator[Any], _Batches]:
             start = epoch.start or self._draws.states()
-            batches = iter(self._source if is_reader else ())
+            batches = _opened(self._source if is_reader else ())
             return start, batches, read(batches, ROUND)
 
         lent: States = {}

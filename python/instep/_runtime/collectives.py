@@ -4,6 +4,7 @@ Each takes a tensor or a list of tensors, and returns the same. `group` is an ax
 of ordinals or a process group; None is every replica. Ranks are places in the group.
 """
 
+import operator
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -20,6 +21,9 @@ from instep._runtime.mesh import Group
 GroupLike = Group | Sequence[int] | dist.ProcessGroup | None
 Tensors = TypeVar("Tensors", Tensor, list[Tensor])
 T = TypeVar("T")
+
+_LENGTH_BYTES = 8
+_FIRST_PART_BYTES = 2048
 
 
 def all_reduce(x: Tensors, op: str = "sum", group: GroupLike = None) -> Tensors:
@@ -70,10 +74,9 @@ def barrier(group: GroupLike = None) -> None:
 
 def gather_objects(value: T, group: GroupLike = None) -> list[T]:
     """Every rank's `value`, by rank. It goes through the host, and waits for the device."""
-    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-    sizes = all_gather(torch.tensor(len(data), device="cpu"), group=group).tolist()
-    padded = torch.nn.functional.pad(data, (0, max(sizes) - len(data)))
-    return [pickle.loads(row.numpy().tobytes()) for row in all_gather(padded[None], group=group)]
+    sent = _with_length(pickle.dumps(value))
+    rows = _in_two_parts(sent, lambda x: all_gather(x[None], group=group))
+    return [pickle.loads(row) for row in rows]
 
 
 def broadcast_object(value: T, source: int = 0, group: GroupLike = None) -> T:
@@ -82,11 +85,27 @@ def broadcast_object(value: T, source: int = 0, group: GroupLike = None) -> T:
     if len(ordinals) == 1:
         return value
     is_source = ordinals[source] == job.ordinal()
-    sent = bytearray(pack(value, "xla") if is_source else b"")
-    size = int(broadcast(torch.tensor(len(sent), device="cpu"), source, group))
-    data = torch.frombuffer(sent or bytearray(size), dtype=torch.uint8)
-    data = broadcast(data, source, group)
-    return value if is_source else unpack(data.numpy().tobytes())
+    sent = _with_length(pack(value, "xla") if is_source else b"")
+    [received] = _in_two_parts(sent, lambda x: broadcast(x[None], source, group))
+    return value if is_source else unpack(received)
+
+
+def _with_length(data: bytes) -> bytes:
+    return len(data).to_bytes(_LENGTH_BYTES) + data
+
+
+def _in_two_parts(sent: bytes, exchange: Callable[[Tensor], Tensor]) -> list[bytes]:
+    """All need one size. The first part says it, and is all that most objects need."""
+
+    def rows_of(start: int, end: int) -> list[bytes]:
+        part = bytearray(sent[start:end].ljust(end - start, b"\0"))
+        return [x.numpy().tobytes() for x in exchange(torch.frombuffer(part, dtype=torch.uint8))]
+
+    rows = rows_of(0, _FIRST_PART_BYTES)
+    ends = [_LENGTH_BYTES + int.from_bytes(row[:_LENGTH_BYTES]) for row in rows]
+    if max(ends) > _FIRST_PART_BYTES:
+        rows = list(map(operator.add, rows, rows_of(_FIRST_PART_BYTES, max(ends))))
+    return [row[_LENGTH_BYTES:end] for row, end in zip(rows, ends, strict=True)]
 
 
 def ordinals_of(group: GroupLike) -> Sequence[int]:
