@@ -181,7 +181,7 @@ def _check_subsets(source: DataLoader[Any]) -> None:
     sizes, parts = map(set, zip(*everyones, strict=True))
     if len(sizes) > 1 or not _overlap(parts):
         return
-    keys = sorted(everyones[0][1])[:_SAMPLES_COMPARED]
+    keys: list[Any] = sorted(everyones[0][1])[:_SAMPLES_COMPARED]
     keys = keys if source.batch_sampler is None else [[key] for key in keys]
     whole = with_keys(source, keys, dataset=subset.dataset)
     steady = gather_objects(_steady_parts(whole, keys, copy.copy))

@@ -133,8 +133,8 @@ def note_inputs(module: nn.Module, args: Any, kwargs: Any) -> None:
     """A forward pre-hook. They are kept in every step, so that all steps are one program."""
     spread = _by_mark.get(id(vars(module).get(_MARK)))
     if spread is not None and spread.inputs is None and torch.is_grad_enabled():
-        given = (x for x in leaves_of((args, kwargs)) if type(x) is Tensor and x.is_xla)
-        spread.inputs = [x.detach() for x in given]
+        given = (x for x in leaves_of((args, kwargs)) if type(x) is Tensor)
+        spread.inputs = [x.detach() for x in given if x.device.type == "xla"]
 
 
 def spreads() -> list[Spread]:

@@ -78,11 +78,11 @@ def find_compute_device(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def has_foreach(original: Any, device: Any) -> bool:
-    return device.type == "xla" or original(device)
+    return bool(device.type == "xla" or original(device))
 
 
 def has_indices(original: Any, device_type: str) -> bool:
-    return device_type == "xla" or original(device_type)
+    return bool(device_type == "xla" or original(device_type))
 
 
 def resize_storage(original: Any, storage: UntypedStorage, size: int) -> Any:

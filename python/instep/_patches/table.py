@@ -111,7 +111,7 @@ ALWAYS = [
         "torch.utils._foreach_utils:_device_has_foreach_support",
         "device",
         distributed.has_foreach,
-        "Clipping allows foreach=True, which trainers for DTensor pass, on a fixed list of devices.",
+        "Clipping takes foreach=True, as trainers for DTensor pass, on a fixed list of devices.",
     ),
     Patch(
         "torch._subclasses.fake_tensor:_is_indexed_device_type",

@@ -80,7 +80,7 @@ class Stream(torch.Stream):
     """A device runs its work in order, so all its streams are one."""
 
     def __new__(cls, device: _Device = None, priority: int = 0) -> Self:
-        return super().__new__(cls, torch.device("xla", _index(device)), priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device("xla", _index(device)), priority=priority)
 
     def __enter__(self) -> Self:
         return self

@@ -98,7 +98,7 @@ def as_shard(local: Tensor, layout: Layout) -> Tensor:
     """Changes the object itself, which modules, optimizers and autograd may already hold."""
     if not isinstance(local, Shard):
         if isinstance(local, nn.Parameter):
-            local._is_param = True  # type: ignore[attr-defined]  # Then it is still a Parameter.
+            local._is_param = True  # Then it is still a Parameter.
         local.__class__, Shard.is_in_use = _shard_type(type(local)), True
     set_layout(local, layout)
     return local
@@ -166,7 +166,7 @@ class _Call:
 
 
 def _last_write(tensor: Tensor) -> int | None:
-    return core.last_writes([tensor])[0] if tensor.is_xla else None
+    return core.last_writes([tensor])[0] if tensor.device.type == "xla" else None
 
 
 class _Gathered:
@@ -179,8 +179,8 @@ class _Gathered:
 
     def follow(self, view: Tensor) -> Tensor:
         """The plain form of a view of it, with the shard's present values."""
-        if not self.shard.is_xla or _last_write(self.shard) != self._shard_written:
-            self.whole.data.copy_(self.shard.detach().full_tensor())
+        if self._shard_written is None or _last_write(self.shard) != self._shard_written:
+            self.whole.data.copy_(whole_of(self.shard.detach()))
             self._note_equal()
         with locally():
             return view.as_subclass(Tensor)
@@ -216,7 +216,7 @@ def _on_wholes(call: _Call) -> Any:
         if target is not None and y is plains.get(id(target)):
             return target
         for source in sources.values() if type(y) is Tensor else ():
-            if torch._C._is_alias_of(y, source.whole):
+            if y.layout == torch.strided and y.untyped_storage() is source.whole.untyped_storage():
                 view = y.as_subclass(View)
                 view._instep_source = source
                 return view

@@ -61,7 +61,7 @@ def _batch_norms_beside(free: list[Tensor]) -> list[nn.Module]:
     def is_owner(module: nn.Module) -> bool:
         return not ids.isdisjoint(map(id, parts(module, "_parameters")))
 
-    found = []
+    found: list[nn.Module] = []
     for module in (each for each in gc.get_objects() if issubclass(type(each), nn.Module)):
         family = [module, *parts(module, "_modules")]
         if any(map(is_owner, family)):

@@ -89,7 +89,7 @@ class Training:
             adopt(free, spreads[0])
 
     def is_on_device(self) -> bool:
-        return core.is_started() and any(each.is_xla for each in self._parameters)
+        return core.is_started() and any(each.device.type == "xla" for each in self._parameters)
 
     def begin_step(self) -> None:
         if self._state_count is None and self.is_on_device():
