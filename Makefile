@@ -59,6 +59,7 @@ bench: build $(PLUGIN)  ## Run the benchmarks on PLATFORM. ARGS go to benchmarks
 ifeq ($(PLATFORM),cpu)
 	python benchmarks/data_parallel.py
 	python benchmarks/tensor_parallel.py
+	python benchmarks/fully_shard.py
 	python benchmarks/collectives.py
 	python benchmarks/checksums.py
 	python benchmarks/recording.py

@@ -6,7 +6,7 @@ from functools import partial
 
 import instep
 from instep._parallel import drift, models
-from instep._sharding.checksums import check
+from instep._sharding.checksums import check, is_due
 from racing import REPLICAS, train
 from settings import GPTS, STEPS_IN_A_ROUND
 from timing import Times, interleave, print_table, ratios
@@ -41,7 +41,7 @@ def main() -> None:
         cost = statistics.median(ratios(times["steps"], times["check"])) * STEPS_IN_A_ROUND[name]
         row = {"model": name, "a check, in steps": f"{cost:.2f}"}
         for steps in RUNS:
-            checks = sum(map(drift.is_due, range(1, steps + 1)))
+            checks = sum(map(is_due, range(1, steps + 1)))
             row[f"of {steps:,} steps"] = f"{cost * checks / steps:.2%}"
         rows.append(row)
     print_table(f"Checksums on {REPLICAS} replicas", rows)
