@@ -64,3 +64,9 @@ def test_adapters_are_merged(on_two):
 def test_unlike_writes_in_forward_raise(on_two):
     for error in on_two["written_apart"]:
         assert "after a forward pass, the parameter bias differs" in error
+
+
+def test_zero_1_evaluates_on_one_replica_though_forward_writes(on_two):
+    run = Run(Model(), rank=1, ranks=2)
+    run.block.up.weight.data.clamp_(-0.1, 0.1)
+    assert_close(on_two["evaluated_alone"], [[], [run.loss().item()] * 2])

@@ -293,6 +293,9 @@ def free():
         loss_of(alone, next(batches())).backward()
     again = parallel(copy.deepcopy(model))
     steps(again)
+    frozen, latent = parallel(Net()).requires_grad_(False), shift.detach().clone().requires_grad_()
+    steps(lambda x: frozen(x + latent), [sgd([latent])], count=1 + 2 * instep.ordinal())
+    del frozen
     fold = Net(instep.ordinal()).to("xla")
     before = instep.metrics()["collectives"]
     steps(fold, count=2 + instep.ordinal())

@@ -199,7 +199,7 @@ def evaluation():
 @scene("sharded-state.md", "instep.parallelize")
 def sharded_state():
     names = yield {"model": nn.Linear(4, 8)}
-    assert names["optimizer"].param_groups[0]["params"][0].shape == (2, 4)
+    assert names["optimizer"].param_groups[0]["params"][0].to_local().shape == (2, 4)
 
 
 @scene("tensor-parallelism.md", "data_loader")
@@ -207,7 +207,7 @@ def tensor_parallelism():
     rows = [{"input_ids": row, "labels": row} for row in torch.arange(16).view(4, 4) % 6]
     model = gpt2()
     yield {"model": model, "data_loader": DataLoader(rows, batch_size=2)}
-    assert model.transformer.h[0].mlp.c_fc.weight.shape == (8, 16)
+    assert model.transformer.h[0].mlp.c_fc.weight.to_local().shape == (8, 16)
     assert model.transformer.ln_f.bias.any()
 
 
@@ -222,7 +222,7 @@ def plans():
     model = parts(tokens=nn.Embedding(8, 4), blocks=nn.ModuleList([block]), head=nn.Linear(4, 8))
     names = yield {}
     instep.parallelize(model, instep.Mesh(tensor=4), plan=names["plan"])
-    assert [layer.weight.shape for layer in block] == [(3, 4), (4, 1), (2, 4), (4, 2)]
+    assert [layer.weight.to_local().shape for layer in block] == [(3, 4), (4, 1), (2, 4), (4, 2)]
 
 
 @scene("tensor-parallelism.md", "peft", PROCESSES)

@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader
 
 import instep
 import instep.lightning
+from instep import model_parallel
 from instep._launch.spawning import spawn
 from instep._patches import patch, table
 from instep._runtime import job, rehearsal
@@ -141,11 +142,12 @@ def averages_a_temperature():
 
 def skips_together():
     def work():
-        model = instep.parallelize(Net(), instep.Mesh(tensor=2), PLAN)
+        model_parallel.initialize_model_parallel(2)
+        model = model_parallel.layers.ColumnParallelLinear(4, 4).to("xla")
         optimizer, scaler = sgd(model.parameters()), torch.amp.GradScaler("xla", init_scale=4.0)
         scaler.scale(model(torch.ones(4, device="xla")).sum()).backward()
         if instep.ordinal():
-            model.up.weight.grad.fill_(float("inf"))
+            model.weight.grad.fill_(float("inf"))
         scaler.step(optimizer)
         scaler.update()
         return scaler.get_scale()
@@ -370,7 +372,7 @@ PROBES = {
     **{name: in_a_replica(probe) for name, probe in ACCELERATOR.items()},
     "__setstate__": lambda: trains_as_one(copy.deepcopy),
     "add_param_group": averages_a_temperature,
-    "_get_total_norm": lambda: trains_as_one(clip="clip_grad_norm_", shard="parameters"),
+    "_get_total_norm": lambda: trains_as_one(gradients=by_hand, clip="clip_grad_norm_"),
     "clip_grad_value_": lambda: trains_as_one(gradients=by_hand, clip="clip_grad_value_"),
     "_unscale_grads_": skips_together,
     "kernelize": kernelizes,

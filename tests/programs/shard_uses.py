@@ -108,11 +108,14 @@ def block_by_forward(run):
 
 def gradients_by_hand(run):
     weights = list(run.model.parameters())
+    run.loss().backward(inputs=weights[:2])
+    found = [x.grad.norm() for x in weights[:2]]
     weights[1].register_hook(lambda grad: grad * drawn(8, 3).to(run.device))
     for x, grad in zip(weights, torch.autograd.grad(run.loss(), weights), strict=True):
         x.grad = 2 * grad
     torch.optim.SGD(weights, lr=0.1).step()
     run.model.zero_grad()
+    return found
 
 
 def writes_in_forward(run):
@@ -153,12 +156,14 @@ def views(run):
     with torch.no_grad():
         row = run.model.tokens.weight[5]
         run.model.tokens.weight.mul_(2)
-        seen = row.clone()
+        seen, before = row.clone(), run.model.tokens.weight.clone()
         row.zero_()
+        is_equal = torch.equal(before, run.model.tokens.weight)
+        torch._foreach_addcmul_(*[list(run.block.parameters())[:2]] * 3, torch.tensor([1.0, 2]))
         run.model.head.weight.data.t()[1, 2:] += 1
         run.block.up.weight.view(-1)[::5].fill_(0.25)
         run.block.up.bias[run.block.up.bias < 0] = 0
-    return seen
+    return [seen, is_equal]
 
 
 def flat_vector(run):

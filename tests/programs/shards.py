@@ -119,6 +119,13 @@ def written_apart():
     return error_of(run.loss)
 
 
+def evaluated_alone():
+    run = run_in("optimizer")
+    run.block.in_forward = lambda block: block.up.weight.data.clamp_(-0.1, 0.1)
+    with torch.no_grad():
+        return [run.loss().item() for _ in range(2 * instep.ordinal())]
+
+
 if __name__ == "__main__":
     dist.init_process_group("xla")
     on_four = instep.world_size() == 4
@@ -130,6 +137,7 @@ if __name__ == "__main__":
             resumed,
             merged,
             written_apart,
+            evaluated_alone,
             saved_by_trainer,
         ]
     record(cases, instep.ordinal())

@@ -279,3 +279,11 @@ def test_writes_to_arguments_that_hold_cpu_tensors_last():
     assert [count(state, losses, (x, x)) for _ in range(3)] == ["xla"] * 3
     assert state["total"] is total
     assert (state["steps"], total.item(), torch.stack(losses).tolist()) == (3, 6, [2, 4, 6])
+
+
+def test_a_batch_that_is_returned_is_on_the_device():
+    batch = transformers.modeling_outputs.BaseModelOutput(torch.ones(2))
+    found = instep.step(lambda given: given)(batch)
+    assert [x.device.type for x in (found[0], found.last_hidden_state)] == ["xla"] * 2
+    assert batch[0].is_cpu
+    assert batch.last_hidden_state.is_cpu

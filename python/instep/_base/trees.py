@@ -46,7 +46,8 @@ def swap_tensors(batch: Any, swap: Callable[[Any], Any]) -> Any:
         return swap(batch)
     if _is_record(batch) and hasattr(batch, "__dict__"):
         swap_tensors(vars(batch), swap)
-        return batch
+        if not isinstance(batch, MutableMapping):
+            return batch
     if isinstance(batch, MutableMapping | list):
         for key, item in list(enumerate(batch) if isinstance(batch, list) else batch.items()):
             if (swapped := swap_tensors(item, swap)) is not item:

@@ -8,7 +8,8 @@ from torch import nn
 
 from instep._parallel.data.reducer import reductions_of
 from instep._parallel.parallelize import no_sync, parallelize
-from instep._runtime.mesh import Mesh
+from instep._runtime.mesh import Mesh, everyone
+from instep._sharding.comparison import equalize
 from instep._sharding.layout import layout_of
 
 
@@ -30,8 +31,11 @@ def prepare_in_parallel(
     if accelerator.distributed_type != "XLA" or accelerator.num_processes == 1 or evaluation_mode:
         return prepared
     parameters = list(prepared.parameters())
-    is_parallel = reductions_of(parameters) or any(map(layout_of, parameters))
-    if any(each.requires_grad for each in parameters) and not is_parallel:
+    if not any(each.requires_grad for each in parameters) or any(map(layout_of, parameters)):
+        return prepared
+    if reductions_of(parameters) or any(each.device.type != "xla" for each in parameters):
+        equalize(prepared, everyone())
+    else:
         parallelize(prepared, Mesh(data=accelerator.num_processes))
         prepared.no_sync = functools.partial(no_sync, prepared)  # Its `accumulate` looks for this.
     return prepared

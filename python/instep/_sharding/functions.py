@@ -35,12 +35,14 @@ _NEEDS = {
         __dir__ _has_compatible_shallow_copy_type _is_view _is_zerotensor data_ptr dim element_size
         get_device is_complex is_conj is_contiguous is_floating_point is_inference is_neg is_pinned
         is_set_to is_shared is_signed ndimension new_empty new_empty_strided new_full new_ones
-        new_tensor new_zeros register_post_accumulate_grad_hook requires_grad_ result_type
+        new_zeros register_post_accumulate_grad_hook requires_grad_ result_type
         retain_grad storage_offset untyped_storage detach_ share_memory_ record_stream
     """,
     Need.SHAPE: "__len__ nbytes nelement numel shape size stride",
     Need.ITSELF: "bfloat16 clone contiguous cpu data detach double float half to type type_as",
     Need.ELEMENT: "copy empty_like fill full_like ones_like zero zeros_like",
+    # PyTorch tags it as pointwise.
+    Need.WHOLE: "equal",
     Need.TOTAL: "linalg_vector_norm mean norm sum",
 }
 _BY_NAME = {name: need for need, names in _NEEDS.items() for name in names.split()}

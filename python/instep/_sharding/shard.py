@@ -257,8 +257,11 @@ def _on_itself(call: _Call) -> Any:
 
 
 def _on_elements(call: _Call) -> Any:
-    if call.function.name.startswith("_foreach") and len(call.args[0]) > 1:
-        return _one_by_one(call)
+    if call.function.name.startswith("_foreach"):
+        # A tensor that is in no list, and no scalar, holds a number for each.
+        call.args = [x.tolist() if getattr(x, "ndim", 0) else x for x in call.args]
+        if len(call.args[0]) > 1:
+            return _one_by_one(call)
     writes = call.function.writes_first
     shard = call.tensors[0] if writes else next(x for x in call.tensors if isinstance(x, Shard))
     if not isinstance(shard, Shard) or "out" in call.kwargs:
@@ -334,13 +337,22 @@ def _grad(call: _Call) -> Any:
     if call.run is not torch.autograd.grad:
         return grad if (grad := call.locally()) is None else laid_out_like(grad, call.args[0])
     outputs, inputs = call.args
-    # Edges keep the call from coming back here, and `locally` would reach the user's hooks.
-    with locally():
-        edges = [get_gradient_edge(x) if isinstance(x, Shard | View) else x for x in inputs]
-    grads = call.run(tree_map_only(Tensor, whole_of, outputs), edges, **call.kwargs)
+    grads = call.run(tree_map_only(Tensor, whole_of, outputs), _edges(inputs), **call.kwargs)
     return tuple(
         x if x is None else laid_out_like(x, y) for x, y in zip(grads, inputs, strict=True)
     )
+
+
+def _backward(call: _Call) -> None:
+    options = call.kwargs | {"inputs": _edges(call.kwargs.get("inputs"))}
+    args, options = tree_map_only(Tensor, whole_of, (call.args, options))
+    call.run(*args, **options)
+
+
+def _edges(inputs: Any) -> Any:
+    """They keep autograd's call from coming back here. `locally` would reach the user's hooks."""
+    with locally():
+        return tree_map_only((Shard, View), get_gradient_edge, inputs)
 
 
 def _assign(call: _Call) -> None:
@@ -386,6 +398,7 @@ _BY_NEED: dict[Need, Callable[[_Call], Any]] = {
     Need.WHOLE: _on_wholes,
 }
 _BY_NAME: dict[str, Callable[[_Call], Any]] = {
+    "backward": _backward,
     "data=": _assign,
     "grad": _grad,
     "_grad": _grad,

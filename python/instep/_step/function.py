@@ -35,12 +35,14 @@ def step(function: Any = _NOT_GIVEN) -> Any:
 
     @functools.wraps(function, updated=())
     def one_step(*args: Any, **kwargs: Any) -> Any:
-        with _on_device((args, kwargs)) as (args, kwargs):
+        with _on_device((args, kwargs)) as ((args, kwargs), is_lent):
             job.sync()
             backward_step = core.backward_step()
             result = function(*args, **kwargs)
-        if core.backward_step() != backward_step:
-            result = map_leaves(result, Tensor, torch.detach)
+            if core.backward_step() != backward_step:
+                result = map_leaves(result, Tensor, torch.detach)
+            elif is_lent:  # It may be the caller's container, which gets its CPU tensors back.
+                result = map_leaves(result, Tensor, lambda x: x)
         job.sync()
         return result
 
@@ -48,7 +50,7 @@ def step(function: Any = _NOT_GIVEN) -> Any:
 
 
 @contextlib.contextmanager
-def _on_device(arguments: T) -> Iterator[T]:
+def _on_device(arguments: T) -> Iterator[tuple[T, bool]]:
     """The caller's containers hold the copies meanwhile, so that no write to either is lost."""
     moved: dict[int, Any] = {}
     originals: dict[int, Any] = {}
@@ -63,7 +65,7 @@ def _on_device(arguments: T) -> Iterator[T]:
     copies = [x for x in moved.values() if isinstance(x, Tensor)]
     before = core.last_writes(copies)
     try:
-        yield lent
+        yield lent, bool(moved)
     finally:
         if moved:
             swap_tensors(arguments, lambda x: originals.get(id(x), x))

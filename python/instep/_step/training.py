@@ -123,11 +123,16 @@ class Training:
 
     def _check(self) -> None:
         when = f"after step {self._steps}"
-        if self._spreads or (not self.summed and self.is_on_device() and _has_untrained_model()):
+        if self._spreads or (self._holds_a_module() and _has_untrained_model()):
             check(self._subjects(), when)
         if self.summed:
             group, parameters = self.summed
             check(self._named(set(map(id, parameters)), _SUMMED_CURE, None), when, group)
+
+    def _holds_a_module(self) -> bool:
+        """One whose gradients nothing combines."""
+        free = () if self.summed or not models.spreads() else free_among(self._parameters)
+        return any(type(x) is nn.Parameter and x.device.type == "xla" for x in free)
 
     def subjects_at_rest(self, is_last: bool) -> Iterator[Subject]:
         """Checks grow rarer as a run goes on, so that short epochs do not pay for one each."""

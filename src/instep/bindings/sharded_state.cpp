@@ -29,6 +29,9 @@ void bind_sharded_state(pybind11::module_& module) {
       .def("pack", &ShardedState::pack)
       .def("refresh",
            unlocked([](ShardedState& self, const Tensors& shards) { self.refresh(shards); }))
+      .def("keep_whole",
+           unlocked([](ShardedState& self, int64_t place, const at::Tensor& shard,
+                       const at::Tensor& whole) { self.keep_whole(place, shard, whole); }))
       .def("pause", &ShardedState::pause)
       .def("is_paused", &ShardedState::is_paused)
       .def("has_local_gradients", &ShardedState::has_local_gradients)

@@ -234,6 +234,13 @@ void ShardedState::refresh(const Places& places, const Tensors& shards) {
   }
 }
 
+void ShardedState::keep_whole(int64_t place, const at::Tensor& shard, const at::Tensor& whole) {
+  if (!keeps_whole_) return;
+  Parameter& parameter = parameters_.at(place);
+  if (!whole.is_alias_of(parameter.whole)) parameter.whole.variable_data().copy_(whole);
+  parameter.source = last_write(shard);
+}
+
 at::Tensor ShardedState::plus_deferred(int64_t place, const at::Tensor& shard,
                                        const at::Tensor& grad) {
   const Deferred deferred = std::exchange(parameters_[place].deferred, {}).value_or(Deferred{});

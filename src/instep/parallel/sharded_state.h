@@ -50,6 +50,8 @@ class ShardedState : public std::enable_shared_from_this<ShardedState> {
 
   // Gathers the whole copies whose shards have been written to. It takes every shard.
   void refresh(const Tensors& shards);
+  // Spares that for a shard that was cut from `whole`.
+  void keep_whole(int64_t place, const at::Tensor& shard, const at::Tensor& whole);
 
   // While it is paused, ZeRO-1 sums whole gradients on each replica. FSDP has no room for them, and
   // goes on reducing. Returns the previous setting.

@@ -149,8 +149,9 @@ class State(core.ShardedState):
 
     def _keep(self, wholes: dict[int, Tensor], names: dict[int, str]) -> None:
         """Takes this replica's part of what a forward pass wrote."""
-        self._writes += 1
-        if checksums.is_due(self._writes):
+        # One replica may evaluate alone.
+        self._writes += torch.is_grad_enabled()
+        if torch.is_grad_enabled() and checksums.is_due(self._writes):
             subjects = (
                 checksums.Subject(f"the parameter {names[place]}", x, _WRITE_CURE, owner=place)
                 for place, x in wholes.items()
@@ -163,6 +164,7 @@ class State(core.ShardedState):
             )
             with locally():
                 shard.data.copy_(own_part(values, within, shape))
+            self.keep_whole(place, shard, values)
 
     def _saving_no_parameters(self) -> contextlib.AbstractContextManager[None]:
         # Hooks that are there already are ours, or a checkpoint's, which saves nothing. And what a
