@@ -283,6 +283,11 @@ def caught():
     return {name: error_of(case) for name, case in cases.items()}
 
 
+def against_a_frozen_model():
+    model, latent = parallel(Net()).requires_grad_(False), torch.zeros(4, device="xla")
+    steps(lambda x: model(x + latent), [sgd([latent.requires_grad_()])], 1 + 2 * instep.ordinal())
+
+
 def free():
     """What each replica is meant to have of its own."""
     model = parallel(Centered(lambda module, x: module.center.add_(x.sum(0)), persistent=False))
@@ -293,9 +298,7 @@ def free():
         loss_of(alone, next(batches())).backward()
     again = parallel(copy.deepcopy(model))
     steps(again)
-    frozen, latent = parallel(Net()).requires_grad_(False), shift.detach().clone().requires_grad_()
-    steps(lambda x: frozen(x + latent), [sgd([latent])], count=1 + 2 * instep.ordinal())
-    del frozen
+    against_a_frozen_model()
     fold = Net(instep.ordinal()).to("xla")
     before = instep.metrics()["collectives"]
     steps(fold, count=2 + instep.ordinal())

@@ -175,6 +175,7 @@ class _Gathered:
         self._note_equal()
 
     def _note_equal(self) -> None:
+        self._history = self.whole.grad_fn
         self._shard_written, self._whole_written = _last_write(self.shard), _last_write(self.whole)
 
     def follow(self, view: Tensor) -> Tensor:
@@ -187,9 +188,11 @@ class _Gathered:
 
     def write_back(self, is_written: bool) -> None:
         if is_written or _last_write(self.whole) != self._whole_written:
-            part = part_like(self.whole, self.shard)
-            with locally():
-                self.shard.copy_(part)
+            # An initializer turns autograd off only inside itself.
+            with torch.set_grad_enabled(self.whole.grad_fn is not self._history):
+                part = part_like(self.whole, self.shard)
+                with locally():
+                    self.shard.copy_(part)
             self._note_equal()
 
 
