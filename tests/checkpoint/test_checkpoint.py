@@ -110,25 +110,25 @@ class Wrapper:
 
 
 @pytest.mark.parametrize("layout", [(2, 1, "parameters"), (1, 2, None)], ids=str)
-def test_copies_of_shards_are_refused(tmp_path, layout):
+def test_copies_of_shards_are_saved_whole(tmp_path, layout):
     def save():
         run = Run(layout)
         run.step()
         model, average = run.model, torch.nn.Module()
         average.register_buffer("up", model.up.weight.detach().clone())
-        for given in (
-            {"best": model.state_dict()},
-            {"model": model, "best": model.state_dict()},
-            {"model": model, "best": model.state_dict(), "writers": "first"},
-            {"model": model, "optimizer": Wrapper(run.optimizer)},
-            {"model": model, "average": average},
-        ):
-            with pytest.raises(ValueError, match=r"copy of a shard.*full_state_dict"):
-                instep.save(tmp_path / "run", **given)
-        assert not names_in(tmp_path)
-        best, own = instep.full_state_dict(model), torch.full((17,), float(instep.ordinal()))
-        instep.save(tmp_path / "run", **run.state, best=best, own=own)
-        assert_same(instep.load(tmp_path / "run", model=model), {"best": best, "own": own})
+        whole = instep.full_state_dict(model)
+        for writers in "all", "first":
+            path, loaded = tmp_path / writers, torch.nn.Module()
+            loaded.register_buffer("up", torch.zeros(12, 6))
+            wrapped = Wrapper(run.optimizer)
+            instep.save(
+                path, best=model.state_dict(), average=average, optimizer=wrapped, writers=writers
+            )
+            found = instep.load(path, average=loaded)
+            assert_same(found["best"], whole)
+            assert_same(loaded.up, whole["up.weight"])
+            moment = run.optimizer.state[model.up.weight]["exp_avg"]
+            assert_same(found["optimizer"]["state"][1]["exp_avg"], moment.cpu())
 
     on_threads(2, save)
 

@@ -83,6 +83,12 @@ def test_another_layout_takes_no_replicas_state_unasked(two, writers):
         instep.load(path, as_replica=2)
 
 
+def test_copies_of_bare_shards_are_refused(two):
+    for errors, is_written in two["copies_of_bare_shards"]:
+        assert all(re.match("ValueError.*copy of a shard.*full_state_dict", x) for x in errors)
+        assert not is_written
+
+
 def test_reshaped_copies_of_shards_come_back_only_beside_the_same_shards(two):
     for is_own, errors in two["flattened_shards"]:
         assert is_own
@@ -125,10 +131,15 @@ def test_torch_xlas_zero_optimizer_steps_from_the_weights_that_the_model_has(two
         ("by an attribute", "ValueError: Normalized updates an element with regard"),
         ("by a group", "ValueError: Normalized updates an element with regard"),
         ("in a warm-up", "ValueError: Normalized updates an element with regard"),
-        ("zero", "ValueError: The parameters are already shards.*sharding_groups"),
         ("elementwise", "no error"),
     ],
 )
-def test_only_an_optimizer_shown_to_be_elementwise_steps_shards(two, case, outcome):
-    for found in two["optimizers_of_shards"]:
+def test_only_an_optimizer_shown_to_be_elementwise_steps_bare_shards(two, case, outcome):
+    for found in two["optimizers_of_bare_shards"]:
         assert re.match(outcome, found[case])
+
+
+def test_shards_take_any_optimizer_that_does_not_divide_them_again(two):
+    for error, weights, expected in two["optimizers_of_shards"]:
+        assert re.match("ValueError: The parameters are already shards.*sharding_groups", error)
+        assert_close(weights, expected)

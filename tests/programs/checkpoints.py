@@ -5,10 +5,11 @@ import random
 
 import numpy as np
 import torch
-from common import PLAN, Net, batches, error_of, folder, loss_of, record, weights_of
+from common import PLAN, Net, batches, eager, error_of, folder, loss_of, record, weights_of
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 
 import instep
+from instep import model_parallel
 
 WRITERS = "all", "first"
 
@@ -90,9 +91,35 @@ def own_state():
     return found
 
 
+def of_fairscale():
+    """A layer whose shards are plain tensors, with a gradient."""
+    if not model_parallel.model_parallel_is_initialized():
+        model_parallel.initialize_model_parallel(instep.world_size())
+    torch.manual_seed(0)
+    layer = model_parallel.ColumnParallelLinear(4, 6).to(instep.device())
+    layer(next(batches())[0].to(instep.device())).square().mean().backward()
+    return layer
+
+
+def copies_of_bare_shards():
+    path, model, average = folder() / "copies", of_fairscale(), torch.nn.Module()
+    best = {name: x.clone() for name, x in model.state_dict().items()}
+    average.register_buffer("weight", best["weight"])
+    errors = [
+        error_of(lambda given=given: instep.save(path, **given))
+        for given in (
+            {"best": best},
+            {"model": model, "best": best},
+            {"model": model, "best": best, "writers": "first"},
+            {"model": model, "average": average},
+        )
+    ]
+    return errors, path.exists()
+
+
 def flattened_shards():
     path, model = folder() / "flattened", parallel(Net(), shard="parameters")
-    flat = model.up.weight.detach().cpu().flatten()
+    flat = model.up.weight.detach().to_local().cpu().flatten()
     instep.save(path, model=model, flat=flat)
     is_own = instep.load(path, model=model)["flat"].equal(flat)
     others = {"model": parallel(Net())}, {"model": parallel(Net(), tensor=2)}, {}
@@ -191,23 +218,31 @@ class Unbuildable(Normalized):
         super().__init__(params, by_norm=by_norm)
 
 
-def optimizers_of_shards():
-    model = parallel(Net(), shard="optimizer")
-    backward(model, next(batches()))
+def optimizers_of_bare_shards():
     makers = {
         "unbuildable": lambda p: Unbuildable(p, True),
         "by an attribute": lambda p: Normalized(p, by_norm=True),
         "by a group": lambda p: Normalized([{"params": p, "by_norm": True}]),
         "in a warm-up": lambda p: Normalized([{"params": p, "by_norm": True}], lr=0.0),
-        "zero": lambda p: ZeroRedundancyOptimizer(p, torch.optim.SGD),
         "elementwise": lambda p: Normalized([{"params": p, "by_norm": False}]),
     }
-    parameters = list(model.parameters())
+    parameters = list(of_fairscale().parameters())
     return {name: error_of(lambda m=make: m(parameters).step()) for name, make in makers.items()}
+
+
+def by_norm(parameters):
+    return Normalized(parameters, by_norm=True)
+
+
+def optimizers_of_shards():
+    model = parallel(Net(), shard="optimizer")
+    error = error_of(lambda: ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD))
+    return error, train(model, by_norm(model.parameters()), 0, 4), eager(batches(), by_norm)
 
 
 if __name__ == "__main__":
     of_two = folds, moments, one_file_for_two, own_state, flattened_shards, saved_streams
     of_two += zero_round_trip, zero_after_writes, optimizers_of_shards
+    of_two += copies_of_bare_shards, optimizers_of_bare_shards
     of_four = resumed_streams, zero_on_more_replicas
     record(of_two if instep.world_size() == 2 else of_four, instep.ordinal())
