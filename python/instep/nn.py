@@ -11,7 +11,6 @@ from torch.nn._reduction import get_enum
 
 from instep._base.native import core
 from instep._parallel.tensor.layers import Column, Embedding, Row, check_divides
-from instep._parallel.tensor.logits import SplitLogits
 from instep._runtime import job
 from instep._runtime.collectives import GroupLike, ordinals_of
 from instep._runtime.mesh import Group
@@ -107,8 +106,6 @@ def vocab_parallel_cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """The cross entropy of logits [..., this rank's classes], in float32 or wider."""
-    if isinstance(logits, SplitLogits):
-        group, logits = logits.group, logits.part
     how = get_enum(reduction)
     return core.vocabulary_cross_entropy(
         logits, target, vocab_size, ignore_index, how, label_smoothing, ordinals_of(group)

@@ -120,15 +120,16 @@ def test_copies_of_shards_are_saved_whole(tmp_path, layout):
         for writers in "all", "first":
             path, loaded = tmp_path / writers, torch.nn.Module()
             loaded.register_buffer("up", torch.zeros(12, 6))
-            wrapped = Wrapper(run.optimizer)
+            wrapped, states = Wrapper(run.optimizer), []
             instep.save(
                 path, best=model.state_dict(), average=average, optimizer=wrapped, writers=writers
             )
-            found = instep.load(path, average=loaded)
+            wrapped.load_state_dict = states.append
+            found = instep.load(path, average=loaded, optimizer=wrapped)
             assert_same(found["best"], whole)
             assert_same(loaded.up, whole["up.weight"])
             moment = run.optimizer.state[model.up.weight]["exp_avg"]
-            assert_same(found["optimizer"]["state"][1]["exp_avg"], moment.cpu())
+            assert_same(states[0]["state"][1]["exp_avg"], moment.cpu())
 
     on_threads(2, save)
 

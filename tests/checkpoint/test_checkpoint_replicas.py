@@ -50,7 +50,9 @@ def test_optimizer_state_that_differs_is_refused(two):
 def test_two_replicas_cannot_each_write_one_file(two):
     errors, (winner, _) = zip(*two["one_file_for_two"], strict=True)
     assert errors[winner] == "no error"
-    assert re.match(r"OSError.*both is in use by process \d+.*path of its own", errors[1 - winner])
+    # The winner takes the lock, and only then writes its name there.
+    holder = r"(process \d+|a process that has just begun)"
+    assert re.match(f"OSError.*both is in use by {holder}.*path of its own", errors[1 - winner])
 
 
 @each_writers

@@ -170,8 +170,9 @@ class Block(nn.Module):
 PLAN = {"qkv": "column:3", "*.out": "row"}
 
 
+@pytest.mark.parametrize("style", ["column:3", "column_local:3"])
 @pytest.mark.parametrize("frozen", [(), ("0.norm", "0.attention.qkv")])
-def test_a_norm_that_all_heads_share_gets_the_whole_gradient(frozen):
+def test_a_norm_that_all_heads_share_gets_the_whole_gradient(frozen, style):
     model, x = nn.Sequential(Block(), Block()), torch.randn(2, 6, 8)
     for name in frozen:
         model.get_submodule(name).requires_grad_(False)
@@ -186,7 +187,7 @@ def test_a_norm_that_all_heads_share_gets_the_whole_gradient(frozen):
         return largest.item(), norm.item()
 
     def replica(model):
-        instep.parallelize(model, instep.Mesh(tensor=2), PLAN)
+        instep.parallelize(model, instep.Mesh(tensor=2), PLAN | {"qkv": style})
         norms = step(model, x.to(instep.device()))
         instep.assert_replicas_equal(model)
         return norms, instep.full_state_dict(model)
@@ -234,7 +235,8 @@ def test_shared_parameters_get_whole_gradients_however_a_region_ends(shard, froz
 
     def replica(model):
         mesh = instep.Mesh(data=2, tensor=2)
-        instep.parallelize(model, mesh, {"up": "column", "down": "row", "head": "column"}, shard)
+        plan = {"up": "column_local", "down": "row", "head": "column_local"}
+        instep.parallelize(model, mesh, plan, shard)
         model.group = mesh["tensor"]
         batch = (each.chunk(2)[mesh["data"].rank].to(instep.device()) for each in (x, labels))
         model(*batch).backward()
@@ -352,21 +354,20 @@ class Probe(nn.Module):
 
 
 @pytest.mark.parametrize("by_sequence", [False, True])
-def test_dropout_differs_exactly_where_activations_do(by_sequence):
+def test_dropout_differs_exactly_where_parts_have_their_own_shape(by_sequence):
     block = OrderedDict(up=nn.Linear(4, 4), inside=Probe(), down=nn.Linear(4, 4), between=Probe())
     model = nn.Sequential(OrderedDict(before=Probe(), block=nn.Sequential(block), after=Probe()))
 
     def replica(model):
-        plan = {"up": "column", "down": "row", "block": "block"}
+        plan = {"up": "column_local", "down": "row", "block": "block"}
         instep.parallelize(model, instep.Mesh(data=2, tensor=2), plan, None, by_sequence)
         model(torch.ones(1, 2, 4, device=instep.device()))
         return [tuple(each.mask.tolist()) for each in model.modules() if isinstance(each, Probe)]
 
     before, inside, between, after = zip(*launch(replica, model, replicas=4), strict=True)
-    for masks in (before, after) if by_sequence else (before, between, after):
+    for masks in before, between, after:
         assert masks[0] == masks[1] != masks[2] == masks[3]
-    for masks in (inside, between) if by_sequence else (inside,):
-        assert len(set(masks)) == 4
+    assert len(set(inside)) == 4
 
 
 def test_dropout_follows_the_region_mappings():
@@ -463,10 +464,6 @@ def test_mistakes_are_named():
         instep.parallelize(model, mesh, {**PLAN, "0": "block"}, sequence_parallel=True)
         with pytest.raises(ValueError, match="already parallel"):
             instep.parallelize(model, mesh, PLAN)
-        with pytest.raises(TypeError, match="cannot be copied"):
-            copy.deepcopy(model)
-        with pytest.raises(ValueError, match=r"3 tokens do not divide.*multiple of 2"):
-            model(torch.ones(1, 3, 8, device=device))
         with pytest.raises(ValueError, match=r"3 heads.*among 1, 3\."):
             ColumnParallelLinear(6, 18, fused=3, heads=3)
         with pytest.raises(ValueError, match="input_is_parallel=False"):

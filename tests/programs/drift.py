@@ -148,8 +148,9 @@ def initialized_again():
     model = parallel(Net())
     before = weights_of(model)
     model.up.reset_parameters()
-    model.down.weight.data.normal_()
-    nn.init.trunc_normal_(model.down.bias)
+    nn.init.orthogonal_(model.down.weight)
+    model.down.bias.data.normal_()
+    nn.init.trunc_normal_(model.up.weight, a=-0.5, b=0.5)  # Most numbers are drawn again.
     return before, weights_of(model), F.dropout(torch.ones(64, device="xla")).cpu()
 
 

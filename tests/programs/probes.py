@@ -54,6 +54,23 @@ def seeds_the_device():
     return torch.xla.initial_seed() == 7
 
 
+def initializes_alike(initializer):
+    def work():
+        model = instep.parallelize(Net(), instep.Mesh(data=2))
+        initializer(model.up.weight)
+        return weights_of(model)
+
+    return are_close(*on_two(work))
+
+
+def truncates_alike():
+    return initializes_alike(lambda x: nn.init.trunc_normal_(x, a=-0.5, b=0.5))
+
+
+def orthogonalizes_alike():
+    return initializes_alike(nn.init.orthogonal_)
+
+
 def fuses():
     weight = torch.ones(2, device="xla", requires_grad=True)
     weight.sum().backward()
@@ -343,6 +360,8 @@ ACCELERATOR = {
 PROBES = {
     "_seed_custom_device": seeds_the_device,
     "_get_fused_kernels_supported_devices": fuses,
+    "_no_grad_trunc_normal_": truncates_alike,
+    "orthogonal_": orthogonalizes_alike,
     "lookup_backend": compiles_into_the_step,
     "_set_worker_signal_handlers": workers_outlast_sigterm,
     "__deepcopy__": lambda: keeps_views(copy.deepcopy),

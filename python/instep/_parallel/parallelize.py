@@ -20,7 +20,7 @@ from instep._parallel.tensor.splitter import Splitter
 from instep._runtime import job
 from instep._runtime.mesh import Mesh, everyone, group_along
 from instep._sharding.comparison import equalize, named_state
-from instep._sharding.layout import locally
+from instep._sharding.layout import layout_of, locally
 from instep._sharding.shard import is_bare
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -88,6 +88,9 @@ def parallelize(
             load()
     # Hooks come last, since loading gives the parameters new tensors.
     reducer = Reducer(whole, data) if data.size > 1 else None
+    for parameter in whole if tensor.size > 1 else ():
+        if not layout_of(parameter):
+            core.join_gradients_of(parameter)
     if any(map(is_bare, model.parameters())):
         watch_shards(model.modules())
     if job.world_size() > 1:

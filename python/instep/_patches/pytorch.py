@@ -1,5 +1,6 @@
 """What replaces PyTorch's functions, for the device and for training on several replicas."""
 
+import contextlib
 import multiprocessing
 import warnings
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from instep._parallel import gradients, models
 from instep._parallel.tensor import layers
 from instep._runtime import device_module, job, rehearsal
 from instep._sharding.layout import locally
+from instep._sharding.shard import Shard, drawing_alike
 from instep._step.training import training_of
 
 
@@ -58,6 +60,14 @@ def adopt_parameters(original: Any, optimizer: Optimizer, param_group: dict[str,
         training_of(optimizer).adopt()
     if any(each.is_xla for each in optimizer.param_groups[-1]["params"]):
         core.sync(False)  # Weights that are drawn on the device outlive a step that is refused.
+
+
+def initialize_alike(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    is_common = isinstance(tensor, Shard) or (
+        type(tensor) in (Tensor, nn.Parameter) and core.is_replicated(tensor)
+    )
+    with drawing_alike() if is_common else contextlib.nullcontext():
+        return original(tensor, *args, **kwargs)
 
 
 def norm_of_whole(

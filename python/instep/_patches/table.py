@@ -50,6 +50,15 @@ ALWAYS = [
         pytorch.outlast_sigterm,
         "A SIGTERM to the whole job would kill a loader's workers before the script could save.",
     ),
+    *(
+        Patch(
+            f"torch.nn.init:{name}",
+            "tensor",
+            pytorch.initialize_alike,
+            "It draws into a tensor of its own, which the device cannot know to be a weight's.",
+        )
+        for name in ("_no_grad_trunc_normal_", "orthogonal_")
+    ),
     Patch("torch:Tensor.__deepcopy__", "self memo", serialization.deepcopy, _NO_STORAGE),
     Patch("torch:Tensor._reduce_ex_internal", "self proto", serialization.reduce, _NO_STORAGE),
     Patch("torch:UntypedStorage.clone", "self", serialization.clone, _NO_ADDRESS),

@@ -210,7 +210,7 @@ def _on_wholes(call: _Call) -> Any:
         return call.locally()  # They lie where only the function itself looks.
     target = call.tensors[0] if call.function.writes_first else call.kwargs.get("out")
     plain = call.with_tensors(lambda x: plains.get(id(x), x))
-    with _drawing_alike() if id(target) in sources else contextlib.nullcontext():
+    with drawing_alike() if id(target) in sources else contextlib.nullcontext():
         result = plain.run(*plain.args, **plain.kwargs)
     for key, source in sources.items():
         source.write_back(key == id(target))
@@ -229,7 +229,7 @@ def _on_wholes(call: _Call) -> Any:
 
 
 @contextlib.contextmanager
-def _drawing_alike() -> Iterator[None]:
+def drawing_alike() -> Iterator[None]:
     """Each data replica has a random stream of its own, and a weight must not."""
     stream = core.set_random_stream(0)
     try:

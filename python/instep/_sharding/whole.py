@@ -78,6 +78,7 @@ def gather_in_step(local: Tensor, layout: Layout) -> Tensor:
 
 def cut_in_step(whole: Tensor, layout: Layout, shape: Sequence[int]) -> Tensor:
     """The inverse of `gather_in_step`, whose gradient is whole on every replica."""
+    core.join_parts(whole)  # An op on a split activation must be the same on all ranks.
     for group in layout.split_over if whole.requires_grad and torch.is_grad_enabled() else ():
         whole = core.copy_to_region(whole, group.ordinals)
     return _Cut.apply(whole, layout, shape)  # type: ignore[no-untyped-call, no-any-return]

@@ -164,7 +164,9 @@ class _Blocks:
         if not all(map(_is_number, others)) or torch._C._len_torch_dispatch_stack():
             return self._run(*inputs)
         numbers = tuple(repr(x.item() if isinstance(x, Tensor) else x) for x in others)
-        key = core.Block.signature_of(tensors), numbers
+        if not (signature := core.Block.signature_of(tensors)):
+            return self._run(*inputs)
+        key = signature, numbers
         if key not in self._known:
             return self._record(key, inputs, tensors)
         if (known := self._known[key]) is None:

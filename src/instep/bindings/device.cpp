@@ -92,6 +92,9 @@ void bind_device(py::module_& module) {
   module.def("empty_cache", [] { pjrt::plugin_heap().drop_spare_blocks(); });
   module.def("default_generator",
              [](c10::DeviceIndex index) { return device::default_generator(index); });
+  module.def("is_replicated", unlocked([](const at::Tensor& x) {
+               return x.is_xla() && device::storage_of(x).is_replicated.load();
+             }));
   module.def("set_random_stream",
              [](uint64_t stream) { return device::set_random_stream(-1, stream); });
   module.def("set_cpu_kernels",

@@ -1,6 +1,8 @@
 #include <pybind11/functional.h>
 
 #include "instep/bindings/bindings.h"
+#include "instep/device/storage.h"
+#include "instep/parallel/activations/joining.h"
 #include "instep/parallel/layers.h"
 #include "instep/parallel/norm.h"
 #include "instep/parallel/partial_gradients.h"
@@ -12,12 +14,16 @@ void bind_tensor_parallelism(pybind11::module_& module) {
   using parallel::Tokens;
   pybind11::enum_<Tokens>(module, "Tokens")
       .value("ALL", Tokens::kAll)
-      .value("OWN", Tokens::kOwn)
-      .value("GATHERED", Tokens::kGathered);
+      .value("DIVIDED", Tokens::kDivided);
   module.def("copy_to_region", unlocked(parallel::copy_to_region));
   module.def("reduce_from_region", unlocked(parallel::reduce_from_region));
   module.def("scatter_to_region", unlocked(parallel::scatter_to_region));
   module.def("gather_from_region", unlocked(parallel::gather_from_region));
+  module.def("as_whole_features", unlocked(parallel::as_whole_features));
+  module.def("own_features", unlocked(parallel::own_features));
+  module.def("join_parts", unlocked(device::join));
+  module.def("join_outputs", unlocked(parallel::join_outputs));
+  module.def("join_gradients_of", unlocked(parallel::join_gradients_of));
   module.def("leaving_region", unlocked(parallel::leaving_region));
   module.def("recognize_shards_by", parallel::recognize_shards_by);
   module.def("draw_apart", unlocked(parallel::draw_apart));

@@ -15,7 +15,8 @@ class Block {
  public:
   using Tensors = std::vector<at::Tensor>;
 
-  // All about a graph's inputs, and the device, that its recording depends on.
+  // All about a graph's inputs, and the device, that its recording depends on. It is empty if
+  // one holds a part, which a block would have to join.
   static Key signature_of(const Tensors& inputs);
 
   // The inputs must have the signature of those that it was recorded with.

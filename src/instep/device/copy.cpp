@@ -30,7 +30,7 @@ void record_copy(const at::Tensor& destination, const at::Tensor& source) {
 // Values are immutable, so a copy of a whole storage is one more reference to its value.
 bool share(const at::Tensor& destination, const at::Tensor& source) {
   if (!covers_storage(destination) || !covers_storage(source) ||
-      !have_same_layout(destination, source)) {
+      !have_same_layout(destination, source) || part_of(destination) || part_of(source)) {
     return false;
   }
   Storage& storage = storage_of(destination);
@@ -55,7 +55,7 @@ at::Tensor& copy_kernel(at::Tensor& self, const at::Tensor& source, bool /*non_b
   return self;
 }
 
-// PyTorch's own forms of these two drop the strides, believing that XLA has none.
+// PyTorch's own empty_like and _to_copy drop the strides, believing that XLA has none.
 at::Tensor empty_with_strides_of(const at::Tensor& self, std::optional<at::ScalarType> dtype,
                                  std::optional<at::Layout> layout, std::optional<at::Device> device,
                                  std::optional<bool> /*pin_memory*/,
@@ -72,6 +72,16 @@ at::Tensor empty_with_strides_of(const at::Tensor& self, std::optional<at::Scala
     return at::empty_strided(self.sizes(), self.strides(), options);
   return at::empty_strided(self.sizes(), at::infer_dense_strides(self.sizes(), self.strides()),
                            options);
+}
+
+at::Tensor empty_like(const at::Tensor& self, std::optional<at::ScalarType> dtype,
+                      std::optional<at::Layout> layout, std::optional<at::Device> device,
+                      std::optional<bool> pin_memory, std::optional<at::MemoryFormat> format) {
+  at::Tensor result = empty_with_strides_of(self, dtype, layout, device, pin_memory, format);
+  // So dropout's mask is no larger than the part that it masks.
+  const auto part = part_of(self);
+  if (part && result.device() == self.device()) part->divide_like(self, result);
+  return result;
 }
 
 at::Tensor to_copy(const at::Tensor& self, std::optional<at::ScalarType> dtype,
@@ -122,7 +132,7 @@ void resize_output(const at::Tensor& out, const at::Tensor& result) {
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
   library.impl("copy_", copy_kernel);
-  library.impl("empty_like", empty_with_strides_of);
+  library.impl("empty_like", empty_like);
   library.impl("_to_copy", to_copy);
   library.impl("_local_scalar_dense", read_scalar);
 }

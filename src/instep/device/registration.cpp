@@ -5,6 +5,7 @@
 
 #include "instep/device/fallback.h"
 #include "instep/device/forms.h"
+#include "instep/device/ivalues.h"
 
 namespace instep::device {
 namespace {
@@ -26,6 +27,14 @@ bool is_out_form(const c10::FunctionSchema& candidate, const c10::FunctionSchema
   return outs > 0 && arguments.size() == functional.arguments().size() + outs &&
          std::ranges::all_of(arguments.last(outs), is_tensor_out) &&
          have_same_types(arguments.first(arguments.size() - outs), functional.arguments());
+}
+
+bool run_by_parts(const OperatorHandle& handle, torch::jit::Stack& stack) {
+  if (!Part::is_in_use) return false;
+  std::shared_ptr<const Part> part;
+  for_each_tensor(std::span(stack).last(handle.schema().arguments().size()),
+                  [&](const at::Tensor& x) { part = part ? part : part_of(x); });
+  return part && part->run(handle, stack);
 }
 
 class Registrar {
@@ -82,6 +91,7 @@ class Registrar {
 }  // namespace
 
 void run(Op& op, const OperatorHandle& handle, torch::jit::Stack& stack) {
+  if (run_by_parts(handle, stack)) return;
   switch (op.record(handle.schema(), stack)) {
     case Op::Result::kRecorded:
       return;

@@ -90,9 +90,23 @@ void Storage::share(Storage& source, graph::Trace& trace) {
   set_value(source.value(), trace, source.indices_);
 }
 
+void Storage::set_part(std::shared_ptr<const Part> part) {
+  auto recording = device_->executor().record();
+  set_value(nullptr, recording.trace());
+  part_ = std::move(part);
+}
+
+void Storage::join() {
+  const at::Tensor whole = part_->joined();
+  auto recording = device_->executor().record();
+  share(storage_of(whole), recording.trace());
+  part_ = nullptr;
+}
+
 Storage& storage_of(const c10::StorageImpl& storage) {
   auto* state = storage.data_ptr().cast_context<Storage>(delete_storage);
   TORCH_CHECK(state, "This storage does not belong to Instep's xla device.");
+  if (state->part()) state->join();
   return *state;
 }
 
@@ -105,6 +119,19 @@ Storage& storage_of(const at::Tensor& tensor) {
               " needs ", needed, " bytes, but its storage was resized to ", storage.bytes(),
               ". FSDP frees a module's whole weights after its call: use them only inside it.");
   return storage;
+}
+
+std::shared_ptr<const Part> part_of(const at::Tensor& tensor) {
+  if (!Part::is_in_use || !tensor.is_xla()) return nullptr;
+  // A tensor that is traced or wrapped may have no storage, or one that refuses to be looked at.
+  c10::StorageImpl* storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  if (!storage) return nullptr;
+  const auto* state = storage->_mutable_data_ptr_no_checks().cast_context<Storage>(delete_storage);
+  return state ? state->part() : nullptr;
+}
+
+void join(const at::Tensor& tensor) {
+  if (part_of(tensor)) storage_of(tensor);
 }
 
 uint64_t last_write(const at::Tensor& tensor) {

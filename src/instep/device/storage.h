@@ -3,12 +3,13 @@
 #include <ATen/core/Tensor.h>
 
 #include "instep/device/device.h"
+#include "instep/device/part.h"
 
 namespace instep::device {
 
 // What lies behind an `xla` tensor's storage: a graph value, a small copy on the host, both, or
-// neither if it was never written. Tensors are ordinary strided views of it. The device's recording
-// lock guards it.
+// neither if it was never written or holds a `Part`. Tensors are ordinary strided views of it. The
+// device's recording lock guards it.
 class Storage {
  public:
   // Lives until `release`.
@@ -40,6 +41,11 @@ class Storage {
   // Takes the content of a storage that is not larger.
   void share(Storage& source, graph::Trace& trace);
 
+  const std::shared_ptr<const Part>& part() const { return part_; }
+  // These two take the lock themselves.
+  void set_part(std::shared_ptr<const Part> part);
+  void join();
+
   // Set for weights that all data replicas hold alike. Random ops that fill it then draw alike,
   // and what is loaded into it is not taken for local data.
   std::atomic<bool> is_replicated = false;
@@ -56,10 +62,16 @@ class Storage {
   c10::Storage host_;
   hlo::Type host_type_;
   c10::Storage indices_;
+  std::shared_ptr<const Part> part_;
 };
 
+// If it holds a part, these join it, which cannot be done under the recording lock.
 Storage& storage_of(const c10::StorageImpl& storage);
 Storage& storage_of(const at::Tensor& tensor);
+
+// For any tensor, on any device. Null unless its storage holds a part.
+std::shared_ptr<const Part> part_of(const at::Tensor& tensor);
+void join(const at::Tensor& tensor);
 
 // Changes at each write to its storage. Unlike its version, it does so for writes through `.data`.
 uint64_t last_write(const at::Tensor& tensor);

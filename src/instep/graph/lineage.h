@@ -18,12 +18,22 @@ struct Lineage {
     kOther,
   };
 
+  // What it is to a tensor group. Where two meet, the later one wins.
+  enum class Extent : uint8_t {
+    kWhole,
+    // It follows from a column layer's output that stands for the whole.
+    kWholeOfParts,
+    // It follows from a part that has its own shape, and so differs among the members.
+    kOwnPart,
+  };
+
   // Data that may be this replica's own, as all that is uploaded may.
   bool has_local_data = true;
   bool has_averaged_gradient = false;
   // Those that a backward pass has used, such as dropout's, count as local data instead.
   bool has_random_numbers = false;
   Statistic statistic = Statistic::kNone;
+  Extent extent = Extent::kWhole;
   // A mean shares this with all that follows from it alone. It is set once any of them is applied
   // to other data, as averaging the mean later cannot mend what came of that.
   std::shared_ptr<bool> was_applied = nullptr;
@@ -55,6 +65,7 @@ struct Descent {
       result.has_averaged_gradient |= each.has_averaged_gradient;
       result.has_random_numbers |= each.has_random_numbers;
       result.statistic = std::max(result.statistic, each.statistic);
+      result.extent = std::max(result.extent, each.extent);
       if (each.was_applied && (!result.was_applied || *each.was_applied))
         result.was_applied = each.was_applied;
     }

@@ -12,6 +12,7 @@
 #include <ATen/ops/where.h>
 
 #include "instep/collective/ops.h"
+#include "instep/parallel/activations/split.h"
 #include "instep/parallel/partial_gradients.h"
 #include "instep/parallel/regions.h"
 
@@ -20,8 +21,6 @@ namespace {
 
 using collective::Group;
 using collective::Reduce;
-
-constexpr int64_t kSequenceDim = -2;
 
 // Where some words of a vocabulary lie among this rank's `rows`.
 struct Words {
@@ -43,13 +42,12 @@ struct Words {
 at::Tensor column_linear(const at::Tensor& x, const at::Tensor& weight,
                          const std::optional<at::Tensor>& bias, Tokens tokens, bool feeds_row,
                          const Group& group) {
-  at::Tensor input = x;
-  if (tokens == Tokens::kOwn) input = collective::all_gather({x}, kSequenceDim, group)[0];
-  if (tokens == Tokens::kAll) input = brought_inside(x, group);
-  at::Tensor y = at::linear(input, weight, bias);
+  device::join(x);  // An op by parts takes its other operands for equal on all ranks.
+  at::Tensor y = at::linear(brought_inside(x, tokens == Tokens::kDivided, group), weight, bias);
+  mark_own_part(y);
   if (!feeds_row) return y;
   draw_apart(true, group);
-  return tokens == Tokens::kAll ? marked_inside(y) : y;
+  return marked_inside(y);
 }
 
 at::Tensor row_linear(const at::Tensor& x, const at::Tensor& weight,
@@ -58,13 +56,10 @@ at::Tensor row_linear(const at::Tensor& x, const at::Tensor& weight,
                     " input features on this replica, but its input has shape ", x.sizes(),
                     ". Make the layer before it column-parallel, or pass input_is_parallel=False "
                     "(\"row_scatter\" in a plan).");
-  at::Tensor y;
-  if (tokens == Tokens::kAll) {
-    y = reduce_from_region(at::linear(leaving_region(x, group), weight), group);
-  } else {
-    y = collective::reduce_scatter({at::linear(x, weight)}, kSequenceDim, Reduce::kSum, group)[0];
-  }
-  draw_apart(tokens != Tokens::kAll, group);
+  device::join(x);
+  const at::Tensor y =
+      summed(at::linear(leaving_region(x, group), weight), tokens == Tokens::kDivided, group);
+  draw_apart(false, group);
   return bias ? y + bias->to(y.scalar_type()) : y;
 }
 
@@ -81,12 +76,17 @@ at::Tensor vocabulary_embedding(const at::Tensor& ids, const at::Tensor& weight,
   const Words words(ids, vocabulary, weight.size(0), group);
   at::Tensor own = at::embedding(weight, words.row).masked_fill(words.is_foreign.unsqueeze(-1), 0);
   if (padding) own = at::where(ids.eq(*padding).unsqueeze(-1), own.detach(), own);
-  return reduce_from_region(own, group);
+  return summed(own, /*by_tokens=*/false, group);
 }
 
-at::Tensor vocabulary_cross_entropy(const at::Tensor& logits, const at::Tensor& target,
+at::Tensor vocabulary_cross_entropy(const at::Tensor& given, const at::Tensor& target,
                                     int64_t vocabulary, int64_t ignored, int64_t reduction,
-                                    double smoothing, const Group& group) {
+                                    double smoothing, const Group& given_group) {
+  const auto split = Split::of(given);
+  const Group& group = split ? split->group() : given_group;
+  const bool is_whole =
+      given.dim() > 0 && given.size(-1) == vocabulary && (split || is_whole_of_parts(given));
+  const at::Tensor logits = is_whole ? own_features(given, group) : given;
   constexpr std::string_view kCall = "vocab_parallel_cross_entropy";
   const int64_t ranks =
       std::ssize(collective::resolve(group, collective::Replica::of(logits), kCall));
@@ -127,7 +127,8 @@ at::Tensor vocabulary_cross_entropy(const at::Tensor& logits, const at::Tensor& 
     wanted = wanted * (1 - smoothing) +
              with_padding(shifted, 0).sum(1) * (smoothing / static_cast<double>(vocabulary));
   }
-  const at::Tensor sums = reduce_from_region(at::stack({shifted.exp().sum(1), wanted}), group);
+  const at::Tensor sums =
+      summed(at::stack({shifted.exp().sum(1), wanted}), /*by_tokens=*/false, group);
   const at::Tensor losses = (sums[0].log() - sums[1]).masked_fill(is_ignored, 0);
 
   if (reduction == at::Reduction::None) return losses.view(target.sizes());

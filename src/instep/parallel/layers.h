@@ -12,11 +12,8 @@ namespace instep::parallel {
 // What the ranks hold on the side of a layer that is not split by features.
 enum class Tokens : uint8_t {
   kAll,
-  // Sequence parallelism: each its own part of dim -2. The caller sums the gradients of whole
-  // parameters.
-  kOwn,
-  // As kOwn, but the caller has already gathered this input for several layers.
-  kGathered,
+  // Sequence parallelism. Tensors have the whole shape, but each rank keeps its part of dim -2.
+  kDivided,
 };
 
 // This rank's output features. With `feeds_row`, the model goes on computing with them.
@@ -36,9 +33,10 @@ at::Tensor gather_features(const at::Tensor& x, int64_t features, int64_t parts,
 at::Tensor vocabulary_embedding(const at::Tensor& ids, const at::Tensor& weight, int64_t vocabulary,
                                 std::optional<int64_t> padding, const collective::Group& group);
 
-// Of logits [..., this rank's classes]. `reduction` is an at::Reduction.
-at::Tensor vocabulary_cross_entropy(const at::Tensor& logits, const at::Tensor& target,
+// Of logits [..., this rank's classes], or of those that as_whole_features gave.
+// `reduction` is an at::Reduction.
+at::Tensor vocabulary_cross_entropy(const at::Tensor& given, const at::Tensor& target,
                                     int64_t vocabulary, int64_t ignored, int64_t reduction,
-                                    double smoothing, const collective::Group& group);
+                                    double smoothing, const collective::Group& given_group);
 
 }  // namespace instep::parallel

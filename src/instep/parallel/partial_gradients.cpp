@@ -31,17 +31,17 @@ struct Mark : torch::autograd::FunctionPostHook {
       : side(where), leaving(std::move(edges)), group(std::move(members)) {}
 
   Tensors operator()(const Tensors& grads, const Tensors& /*received*/) override {
-    Tensors summed = grads;
+    Tensors totals = grads;
     for (const size_t edge : leaving) {
-      if (grads[edge].defined()) summed[edge] = reduce_from_region(grads[edge], group);
+      if (grads[edge].defined()) totals[edge] = summed(grads[edge], /*by_tokens=*/false, group);
     }
-    return summed;
+    return totals;
   }
 
   Side side;
   std::vector<size_t> leaving;
   Group group;
-  // The last copy_to_region of the node's result.
+  // The last with_summed_gradient of the node's result.
   std::optional<WeakNode> copy;
 };
 
@@ -117,7 +117,7 @@ at::Tensor marked_inside(const at::Tensor& x) {
   return alias;
 }
 
-at::Tensor brought_inside(const at::Tensor& x, const Group& group) {
+at::Tensor brought_inside(const at::Tensor& x, bool by_tokens, const Group& group) {
   if (!c10::GradMode::is_enabled() || !x.requires_grad()) return x;
   if (settle(x, group) != Side::kOutside) return x;
   Mark* source = x.grad_fn() ? mark_of(*x.grad_fn()) : nullptr;
@@ -127,7 +127,7 @@ at::Tensor brought_inside(const at::Tensor& x, const Group& group) {
     torch::autograd::impl::set_gradient_edge(alias, {earlier, 0});
     return alias;
   }
-  at::Tensor copy = copy_to_region(x, group);
+  at::Tensor copy = with_summed_gradient(x, by_tokens, group);
   if (source && !copy.is_same(x)) source->copy.emplace(copy.grad_fn());
   return copy;
 }

@@ -34,7 +34,7 @@ void mark(const at::Tensor& x, Side side);
 at::Tensor marked_inside(const at::Tensor& x);
 
 // `x` for use inside. Layers that read the same tensor share one sum of its gradient.
-at::Tensor brought_inside(const at::Tensor& x, const collective::Group& group);
+at::Tensor brought_inside(const at::Tensor& x, bool by_tokens, const collective::Group& group);
 
 // `x`, for an op that joins the ranks' parts. On the way back, every gradient that passes from
 // inside to outside is summed over the group.

@@ -3,14 +3,14 @@
 These serve both the layers of `instep.nn` and a plain model's own, which keep their classes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from instep._base.native import core
-from instep._parallel.tensor.logits import SplitLogits
 from instep._runtime import job
 from instep._runtime.mesh import Group
 from instep._sharding.cutting import keep_share, share_of
@@ -25,8 +25,9 @@ class SplitLayer:
 
     module: Any
     group: Group
-    # Under sequence parallelism, says which tokens the ranks hold.
-    tokens: Callable[[], core.Tokens] | None = None
+    # Whether its split side has this rank's shape, for code that is written as parallel.
+    is_local: bool = True
+    divides_tokens: bool = False
 
     def install(self) -> None:
         for name, (dim, parts) in self.cuts().items():
@@ -42,7 +43,9 @@ class SplitLayer:
         raise NotImplementedError
 
     def held_tokens(self) -> core.Tokens:
-        return self.tokens() if self.tokens else core.Tokens.ALL
+        """Inference keeps no activations, so it would gain nothing."""
+        is_training = self.module.training or torch.is_grad_enabled()
+        return core.Tokens.DIVIDED if self.divides_tokens and is_training else core.Tokens.ALL
 
     def _own(self, name: str) -> Any:
         """This rank's part. Pruning may have made it whole, and `.forward` skips a gather."""
@@ -74,10 +77,14 @@ class Column(SplitLayer):
         return {"weight": (output_dim(self.module), self.parts), "bias": (0, self.parts)}
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = self._own_features(x, feeds_row=not self.gathers)
-        if self.gathers:
-            return core.gather_features(y, self.features, self.parts, self.group.ordinals)
-        return y
+        y = self._own_features(x, feeds_row=self.is_local and not self.gathers)
+        if self.is_local and not self.gathers:
+            return y
+        join = core.gather_features if self._gathers_at_once(y) else core.as_whole_features
+        return join(y, self.features, self.parts, self.group.ordinals)
+
+    def _gathers_at_once(self, y: Tensor) -> bool:
+        return self.gathers or not y.is_xla
 
     def _own_features(self, x: Tensor, feeds_row: bool) -> Tensor:
         return core.column_linear(
@@ -88,9 +95,8 @@ class Column(SplitLayer):
 class Head(Column):
     """Gives logits over a vocabulary."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        logits = SplitLogits.of(self._own_features(x, feeds_row=False), self.features, self.group)
-        return logits if self.module.training and logits.requires_grad else logits.whole()
+    def _gathers_at_once(self, y: Tensor) -> bool:
+        return not (self.module.training and y.requires_grad and y.is_xla)
 
 
 @dataclass(kw_only=True)
@@ -101,11 +107,16 @@ class Row(SplitLayer):
         return {"weight": (1 - output_dim(self.module), 1)}
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.scatters:
-            x = core.scatter_to_region(x, -1, self.group.ordinals)
-        return core.row_linear(
-            x, self._matrix(), self._own("bias"), self.held_tokens(), self.group.ordinals
-        )
+        matrix, ordinals = self._matrix(), self.group.ordinals
+        if not self.is_local and x.is_xla and self.is_whole(x):
+            x = core.own_features(x, ordinals)
+        elif self.scatters or (not self.is_local and self.is_whole(x)):
+            x = core.scatter_to_region(x, -1, ordinals)
+        return core.row_linear(x, matrix, self._own("bias"), self.held_tokens(), ordinals)
+
+    def is_whole(self, x: Tensor) -> bool:
+        module = self.module
+        return bool(x.size(-1) == (module.nx if output_dim(module) else module.in_features))
 
 
 class Embedding(SplitLayer):

@@ -10,7 +10,7 @@ from torch import nn
 from instep._parallel.tensor.layers import is_linear
 
 _STYLE = re.compile(
-    r"column(:[1-9]\d*)?|column_gather|row|row_scatter|vocabulary|block|whole_sequence"
+    r"column(_local)?(:[1-9]\d*)?|column_gather|row|row_scatter|vocabulary|block|whole_sequence"
 )
 
 # By a module's class: the styles of that module ("") and of its descendants.
@@ -26,12 +26,10 @@ _FAMILIES = {
     "LlamaModel": {"embed_tokens": "vocabulary"},
     "LlamaDecoderLayer": {
         "": "block",
-        "self_attn": "whole_sequence",
         "self_attn.q_proj": "column",
         "self_attn.k_proj": "column",
         "self_attn.v_proj": "column",
         "self_attn.o_proj": "row",
-        "mlp": "whole_sequence",
         "mlp.gate_proj": "column",
         "mlp.up_proj": "column",
         "mlp.down_proj": "row",
@@ -41,7 +39,6 @@ _FAMILIES = {
     "BertEmbeddings": {"word_embeddings": "vocabulary"},
     "BertLayer": {
         "": "block",
-        "attention.self": "whole_sequence",
         "attention.self.query": "column",
         "attention.self.key": "column",
         "attention.self.value": "column",
@@ -91,8 +88,7 @@ def _planned_styles(modules: dict[str, nn.Module], plan: Mapping[str, str]) -> d
         if not isinstance(style, str) or not _STYLE.fullmatch(style):
             raise ValueError(
                 f'plan: {style!r} is not a style. Use "column", "column:N" for N fused '
-                'projections, "column_gather", "row", "row_scatter", "vocabulary", "block" or '
-                '"whole_sequence".'
+                'projections, "column_gather", "column_local", "row", "vocabulary" or "block".'
             )
         names = [name for name in modules if _matches(name, pattern)]
         if not names:

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from instep._base.native import core
+from instep._base.trees import leaves_of
 from instep._parallel.models import note_inputs
 from instep._parallel.tensor.layers import (
     Column,
@@ -21,11 +22,10 @@ from instep._parallel.tensor.layers import (
 )
 from instep._parallel.tensor.plans import is_lora, styles_of
 from instep._parallel.tensor.reseeding import agree_if_seeded
-from instep._parallel.tensor.sequence import SequenceSplit
 from instep._runtime.mesh import Group
 from instep._sharding.layout import layout_of
 
-# What attention modules call their sizes. Counts and widths become this rank's.
+# What attention modules call their sizes. After "column_local", these become this rank's.
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "heads", "num_attention_heads")
 _SHARED_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads")
 _WIDTHS = ("split_size", "all_head_size")
@@ -47,7 +47,7 @@ class Splitter:
             for name, style in self._styles.items()
             if style not in ("block", "whole_sequence")
         }
-        self._attentions = [name for name in self._modules if self._check_heads(name)]
+        self._local_attentions = [name for name in self._modules if self._check_heads(name)]
         self._check_features()
         self._check_ties()
         self._check_own_layers()
@@ -56,31 +56,35 @@ class Splitter:
                 f"parallelize has no plan for a {type(model).__name__}, so the tensor axis would "
                 'split nothing. Pass one, such as plan={"*.up": "column", "*.down": "row"}.'
             )
-        if self._by_sequence:
-            self._check_blocks()
+        if self._by_sequence and not self._named("block"):
+            raise ValueError(
+                "sequence_parallel needs to know the model's blocks. Add them to the plan, "
+                'as in {"layers.*": "block"}.'
+            )
 
     def split(self) -> None:
         for layer in self._layers.values():
             layer.install()
-        for name in self._attentions:
+        for name in self._local_attentions:
             module = self._modules[name]
             for size, value in _sizes(module, _HEAD_COUNTS + _SHARED_HEAD_COUNTS + _WIDTHS).items():
                 setattr(module, size, value // self._group.size)
         if self._by_sequence:
             self._split_sequence()
-        for module in filter(is_lora, self._modules.values()):
-            _steer_adapter_dropout(module)
+        if any(isinstance(each, Column) and each.is_local for each in self._layers.values()):
+            for module in filter(is_lora, self._modules.values()):
+                _steer_adapter_dropout(module)
         # Lightning's module, say, is not always what is called.
         for name, module in self._modules.items():
             if name.count(".") < 2 and any(map(layout_of, module.parameters())):
                 module.register_forward_pre_hook(functools.partial(agree_if_seeded, self._group))
-                # A row's input is a part, and so may a block's be.
-                if not isinstance(module.forward, Row) and not (name and self._by_sequence):
+                if not isinstance(module.forward, Row):  # Its input may be a part.
                     module.register_forward_pre_hook(note_inputs, with_kwargs=True)
         # A pass that raised half way must not leave the ranks drawing apart.
         self._model.register_forward_hook(
             functools.partial(_draw_alike, self._group), always_call=True
         )
+        self._model.register_forward_hook(_join_outputs)
 
     def _layer(self, name: str, style: str) -> Column | Row | Embedding:
         module: Any = self._modules[name]
@@ -102,18 +106,20 @@ class Splitter:
                 "never calls it. Leave it out of the plan."
             )
         if style.startswith("row"):
-            return Row(module, self._group, scatters=style == "row_scatter")
+            return Row(module, self._group, is_local=False)
         features = module.weight.size(output_dim(module))
         if style == "vocabulary":
-            return Head(module, self._group, features=features, gathers=True)
+            return Head(module, self._group, is_local=False, features=features, gathers=True)
         parts = int(style.partition(":")[2] or 1)
         if features % parts:
             raise ValueError(f"plan: {name} has {features} outputs, not {parts} equal projections.")
-        gathers = style == "column_gather"
-        return Column(module, self._group, features=features, parts=parts, gathers=gathers)
+        is_local, gathers = style.startswith("column_local"), style == "column_gather"
+        return Column(
+            module, self._group, is_local, features=features, parts=parts, gathers=gathers
+        )
 
     def _check_heads(self, name: str) -> bool:
-        """Whether this module is an attention whose heads are split."""
+        """Whether this module is an attention that sees this rank's heads alone."""
         module = self._modules[name]
         projections = [
             self._layers.get(f"{name}.{child}{'.base_layer' * is_lora(layer)}".lstrip("."))
@@ -130,7 +136,7 @@ class Splitter:
         for count in sorted(counts):
             unit = "heads" if count == max(counts) else "key/value heads"
             check_divides(f"parallelize: {name or 'the model'}", count, unit, self._group)
-        return bool(counts)
+        return bool(counts) and columns[0].is_local
 
     def _check_features(self) -> None:
         for name, layer in self._layers.items():
@@ -171,53 +177,23 @@ class Splitter:
     def _named(self, style: str) -> list[str]:
         return [name for name in self._modules if self._styles.get(name) == style]
 
-    def _check_blocks(self) -> None:
-        blocks = self._named("block")
-        if not blocks:
-            raise ValueError(
-                "sequence_parallel needs to know the model's blocks. Add them to the plan, "
-                'as in {"layers.*": "block"}.'
-            )
-        for name, module in self._modules.items():
-            if not _is_within(name, blocks):
-                continue
-            if name.endswith(".crossattention"):
-                raise ValueError(f"sequence_parallel cannot split {name}. Turn it off.")
-            layer = self._layers.get(name, module.forward)
-            is_paired = isinstance(layer, Column | Row) and not (
-                layer.gathers if isinstance(layer, Column) else layer.scatters
-            )
-            if isinstance(layer, SplitLayer) and not is_paired:
-                raise ValueError(
-                    f'sequence_parallel: {name} is in a block, so it must be a plain "column" or '
-                    '"row".'
-                )
-
     def _split_sequence(self) -> None:
-        stacks = defaultdict(list)
-        for name in self._named("block"):
-            stacks[name.rpartition(".")[0]].append(name)
-        gathering = self._named("whole_sequence")
-        for names in stacks.values():
-            blocks = [self._modules[name] for name in names]
-            sequence = SequenceSplit(blocks, self._group)
-            for name, module in self._modules.items():
-                if not _is_within(name, names):
-                    continue
-                if name in gathering:
-                    sequence.gather_for(module)
+        blocks = {name: self._modules[name] for name in self._named("block")}
+        for block in blocks.values():
+            for module in block.modules():
                 if isinstance(module.forward, SplitLayer):
-                    is_gathered = _is_within(name, gathering)
-                    tokens = core.Tokens.GATHERED if is_gathered else core.Tokens.OWN
-                    module.forward.tokens = sequence.tokens(tokens)
+                    module.forward.divides_tokens = True
+        last_of_stacks = {name.rpartition(".")[0]: block for name, block in blocks.items()}
+        for block in last_of_stacks.values():
+            block.register_forward_hook(_join_outputs)
 
 
 def _sizes(module: nn.Module, names: tuple[str, ...]) -> dict[str, int]:
     return {name: value for name in names if type(value := vars(module).get(name)) is int}
 
 
-def _is_within(name: str, ancestors: list[str]) -> bool:
-    return any(name.startswith(f"{ancestor}.") for ancestor in ancestors)
+def _join_outputs(_module: nn.Module, _args: Any, output: Any) -> None:
+    core.join_outputs([x for x in leaves_of(output) if isinstance(x, Tensor)])
 
 
 def _draw_alike(group: Group, *_hook_arguments: Any) -> None:
@@ -231,8 +207,6 @@ def _steer_adapter_dropout(lora: Any) -> None:
             dropout.register_forward_pre_hook(functools.partial(_draw_for_input, base))
 
 
-def _draw_for_input(layer: Column | Row, *_hook_arguments: Any) -> None:
-    is_split = (
-        not layer.scatters if isinstance(layer, Row) else layer.held_tokens() == core.Tokens.OWN
-    )
-    core.draw_apart(is_split, layer.group.ordinals)
+def _draw_for_input(layer: Column | Row, _module: nn.Module, args: Any) -> None:
+    is_a_part = isinstance(layer, Row) and not layer.is_whole(args[0])
+    core.draw_apart(is_a_part, layer.group.ordinals)
