@@ -5,12 +5,12 @@ import random
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from activation_uses import CASES, LAYOUTS, PLAN, Model, Use, batch
 from common import assert_close
 from llama import llama, tokens
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import instep
 from instep._base.native import core
@@ -92,6 +92,8 @@ OPS = {
     "broadcast": lambda x, _: x + ramp(x.size(-1), like=x),
     "unlike": lambda x, d: x * split(x.cos(), d),
     "cat": lambda x, d: torch.cat([x, ramp(*x.shape, like=x)], d),
+    "pad": lambda x, d: F.pad(x, [0, 0] * (x.dim() - 1 - d) + [1, 1]),
+    "select": lambda x, d: x.index_select(d, torch.tensor([0, 0], device=x.device)),
     "sum": lambda x, d: x.sum(d, keepdim=x.dim() < 3),
     "mean": lambda x, d: x - x.mean(d, keepdim=True) / 2,
     "amax": lambda x, d: x + x.amax(d, keepdim=True),
@@ -165,9 +167,12 @@ def test_a_part_of_its_own_shape_may_meet_split_tokens(launch):
             self.first, self.up, self.down = (nn.Linear(4, 4) for _ in range(3))
 
         def forward(self, x):
+            return checkpoint(self.body, x, use_reentrant=False)
+
+        def body(self, x):
             x = self.first(x)
             gate = x.mean(-1, keepdim=True)
-            return self.down(self.up(x) * gate)
+            return self.down(F.gelu(self.up(x)) * gate)
 
     def outcome(model, device):
         y = model(ramp(2, 4, 4, like=torch.empty(0, device=device)))
@@ -183,14 +188,44 @@ def test_a_part_of_its_own_shape_may_meet_split_tokens(launch):
     assert_close(launch(replica, model, replicas=2), [outcome(model, "cpu")] * 2)
 
 
-def test_a_whole_output_is_not_joined_again_and_one_replica_cannot_read_it():
+def test_weights_gradients_and_statistics_that_meet_a_split_tensor_stay_whole(launch):
+    def outcome(model, device):
+        importance = torch.ones(4, device=device)
+        model[1].bias.register_hook(lambda grad: 2 * grad)
+        hidden = model[0](torch.ones(2, 4, device=device))
+        hidden.register_hook(lambda grad: (importance.add_(grad.abs().sum(0)), None)[1])
+        with torch.no_grad():
+            model[2].weight.mul_(hidden.abs().mean(0))
+        model[2](hidden.sin() + model[1].bias).sum().backward()
+        return model[2].weight.norm().item(), importance, model[1].bias.grad
+
+    def replica(model):
+        instep.parallelize(model, instep.Mesh(tensor=2), {"0": "column", "2": "row"})
+        norm, *tensors = outcome(model, "xla")
+        return [norm, *(each.cpu() for each in tensors)] if instep.ordinal() else None
+
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    assert_close(launch(replica, model, replicas=2)[1], outcome(model, "cpu"))
+
+
+def test_what_stands_for_the_whole_is_not_joined_again(launch):
+    def replica(model):
+        plan = {"0.0": "column", "0.1": "row", "0": "block"}
+        instep.parallelize(model, instep.Mesh(tensor=2), plan, sequence_parallel=True)
+        x = torch.ones(2, 4, device="xla")
+        for layer in model[0]:
+            for mapping in instep.nn.reduce_from_region, instep.nn.gather_from_region:
+                with pytest.raises(ValueError, match=r'stands for the whole.*"column_local"'):
+                    mapping(F.gelu(layer(x)).sum(0))
+
+    launch(replica, nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))), replicas=2)
+
+
+def test_a_read_by_one_replica_is_an_error_that_names_the_line():
     def replica(model):
         instep.parallelize(model, instep.Mesh(tensor=2), {"0": "column"})
         hidden = model(torch.ones(2, 4, device="xla"))
-        for mapping in instep.nn.reduce_from_region, instep.nn.gather_from_region:
-            with pytest.raises(ValueError, match='stands for the whole.*"column_local"'):
-                mapping(F.gelu(hidden))
         return hidden.cpu() if instep.ordinal() else instep.barrier()
 
-    with pytest.raises((RuntimeError, dist.DistError), match="joining of a split activation"):
+    with pytest.raises(RuntimeError, match=r"joining of a split activation.*test_activations.py"):
         instep.launch(replica, (nn.Sequential(nn.Linear(4, 4)),), replicas=2)

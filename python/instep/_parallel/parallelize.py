@@ -16,11 +16,11 @@ from instep._parallel.gradients import watch_shards
 from instep._parallel.models import forget, remember, spreads_of
 from instep._parallel.save_guard import guard_files
 from instep._parallel.tensor.reseeding import agree_on_seed
-from instep._parallel.tensor.splitter import Splitter
+from instep._parallel.tensor.splitter import Splitter, join_gradients_of
 from instep._runtime import job
 from instep._runtime.mesh import Mesh, everyone, group_along
 from instep._sharding.comparison import equalize, named_state
-from instep._sharding.layout import layout_of, locally
+from instep._sharding.layout import locally
 from instep._sharding.shard import is_bare
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -88,9 +88,8 @@ def parallelize(
             load()
     # Hooks come last, since loading gives the parameters new tensors.
     reducer = Reducer(whole, data) if data.size > 1 else None
-    for parameter in whole if tensor.size > 1 else ():
-        if not layout_of(parameter):
-            core.join_gradients_of(parameter)
+    if tensor.size > 1:
+        join_gradients_of(whole)
     if any(map(is_bare, model.parameters())):
         watch_shards(model.modules())
     if job.world_size() > 1:

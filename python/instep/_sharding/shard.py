@@ -47,6 +47,7 @@ class Shard(distributed_checkpoint.Checkpointable, Tensor):
     def to_local(self) -> Tensor:
         """This replica's part, with any padding, as a plain view."""
         with locally():
+            core.mark_own_part(self)
             return self.view_as(self)
 
     def full_tensor(self) -> Tensor:

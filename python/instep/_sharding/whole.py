@@ -72,7 +72,7 @@ def gather_in_step(local: Tensor, layout: Layout) -> Tensor:
         if group == layout.data:
             whole = all_reduce(whole, "sum", group)
         else:
-            whole = core.reduce_from_region(whole, group.ordinals)
+            whole = core.summed(whole, False, group.ordinals)
     return whole
 
 

@@ -2,7 +2,7 @@
 
 #include "instep/bindings/bindings.h"
 #include "instep/device/storage.h"
-#include "instep/parallel/activations/joining.h"
+#include "instep/parallel/activations/split.h"
 #include "instep/parallel/layers.h"
 #include "instep/parallel/norm.h"
 #include "instep/parallel/partial_gradients.h"
@@ -23,7 +23,8 @@ void bind_tensor_parallelism(pybind11::module_& module) {
   module.def("own_features", unlocked(parallel::own_features));
   module.def("join_parts", unlocked(device::join));
   module.def("join_outputs", unlocked(parallel::join_outputs));
-  module.def("join_gradients_of", unlocked(parallel::join_gradients_of));
+  module.def("summed", unlocked(parallel::summed));
+  module.def("mark_own_part", unlocked(parallel::mark_own_part));
   module.def("leaving_region", unlocked(parallel::leaving_region));
   module.def("recognize_shards_by", parallel::recognize_shards_by);
   module.def("draw_apart", unlocked(parallel::draw_apart));

@@ -62,7 +62,9 @@ graph::Descent descent_of(const lower::Arguments& arguments, const lower::Plan& 
 graph::Lineage lineage_of(const at::Tensor& tensor) {
   Storage& storage = storage_of(tensor);
   const auto recording = storage.device().executor().record();
-  return storage.is_on_host() || !storage.value() ? graph::Lineage{} : storage.value()->lineage;
+  if (!storage.is_on_host()) return storage.value() ? storage.value()->lineage : graph::Lineage{};
+  return storage.is_uploaded() ? graph::Lineage{.extent = storage.value()->lineage.extent}
+                               : graph::Lineage{};
 }
 
 void set_lineage(const at::Tensor& tensor, const graph::Lineage& lineage) {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <ATen/EmptyTensor.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 namespace instep::device {
 namespace {
@@ -52,7 +53,11 @@ Storage* Storage::make(Device& device, int64_t bytes) {
 
 void Storage::release() { const std::shared_ptr<Storage> last = std::move(self_); }
 
-Storage::Storage(Device& device, int64_t bytes) : device_(&device), bytes_(bytes) {}
+Storage::Storage(Device& device, int64_t bytes) : device_(&device), bytes_(bytes), backward_pass_(torch::autograd::get_current_graph_task_id()) {}
+
+bool Storage::is_of_this_backward() const {
+  return backward_pass_ >= 0 && backward_pass_ == torch::autograd::get_current_graph_task_id();
+}
 
 const hlo::Type* Storage::content() const {
   if (value_) return &value_->type;

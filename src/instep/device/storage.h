@@ -24,6 +24,9 @@ class Storage {
   bool is_small() const { return bytes_ <= settings().host_bytes; }
   // Whether it can be read without asking the device.
   bool is_on_host() const { return host_ || (!value_ && is_small()); }
+  bool is_uploaded() const { return host_ && value_; }
+  // Whether the backward pass that is running made it.
+  bool is_of_this_backward() const;
   // Goes up at each write, and is never that of another storage's.
   uint64_t written() const { return written_; }
 
@@ -56,6 +59,7 @@ class Storage {
   std::shared_ptr<Storage> self_;
   Device* device_;
   int64_t bytes_;
+  int backward_pass_;
   uint64_t written_ = 0;
   graph::ValuePtr value_;
   // Never written to once it is set, so readers and other storages may share it.

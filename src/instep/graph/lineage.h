@@ -21,7 +21,7 @@ struct Lineage {
   // What it is to a tensor group. Where two meet, the later one wins.
   enum class Extent : uint8_t {
     kWhole,
-    // It follows from a column layer's output that stands for the whole.
+    // It follows from a layer's output that is split, and stands for the whole.
     kWholeOfParts,
     // It follows from a part that has its own shape, and so differs among the members.
     kOwnPart,
@@ -69,7 +69,12 @@ struct Descent {
       if (each.was_applied && (!result.was_applied || *each.was_applied))
         result.was_applied = each.was_applied;
     }
-    if (is_in_backward) return {.has_averaged_gradient = result.has_averaged_gradient};
+    if (is_in_backward) {
+      // A checkpoint's second pass is here too, and its parts still differ among the members.
+      const bool is_own = result.extent == Lineage::Extent::kOwnPart;
+      return {.has_averaged_gradient = result.has_averaged_gradient,
+              .extent = is_own ? Lineage::Extent::kOwnPart : Lineage::Extent::kWhole};
+    }
     if (result.was_applied && applies_a_mean(operands)) {
       for (const auto& operand : operands) {
         if (operand->lineage.was_applied) *operand->lineage.was_applied = true;

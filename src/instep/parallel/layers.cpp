@@ -54,8 +54,7 @@ at::Tensor row_linear(const at::Tensor& x, const at::Tensor& weight,
                       const std::optional<at::Tensor>& bias, Tokens tokens, const Group& group) {
   TORCH_CHECK_VALUE(x.size(-1) == weight.size(1), "A row-parallel layer holds ", weight.size(1),
                     " input features on this replica, but its input has shape ", x.sizes(),
-                    ". Make the layer before it column-parallel, or pass input_is_parallel=False "
-                    "(\"row_scatter\" in a plan).");
+                    ". Make the layer before it column-parallel, or pass input_is_parallel=False.");
   device::join(x);
   const at::Tensor y =
       summed(at::linear(leaving_region(x, group), weight), tokens == Tokens::kDivided, group);

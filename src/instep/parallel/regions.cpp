@@ -122,17 +122,23 @@ Place place_of_sum(const at::Tensor& x, bool by_tokens, const Group& group) {
   return {.dim = x.dim() - 2, .run = x.size(-2) / ranks, .period = x.size(-2)};
 }
 
+at::Tensor held_of(const at::Tensor& x) {
+  const auto split = Split::of(x);
+  return split ? split->local() : x;
+}
+
 void set_extent(const at::Tensor& x, Extent extent) {
   if (!x.is_xla()) return;
-  graph::Lineage lineage = device::lineage_of(x);
+  const at::Tensor held = held_of(x);
+  graph::Lineage lineage = device::lineage_of(held);
   lineage.extent = extent;
-  device::set_lineage(x, lineage);
+  device::set_lineage(held, lineage);
 }
 
 void refuse_whole(const at::Tensor& x, const Group& group, std::string_view call) {
   TORCH_CHECK_VALUE(group.size() == 1 || !is_whole_of_parts(x), call,
-                    " takes this replica's part, but the output of a plan's \"column\" stands for "
-                    "the whole. Leave the call out, or use \"column_local\" in the plan.");
+                    " takes this replica's part, but this tensor already stands for the whole. Leave "
+                    "the call out, or for a column's own features, use \"column_local\" in the plan.");
 }
 
 }  // namespace
@@ -180,7 +186,9 @@ at::Tensor with_summed_gradient(const at::Tensor& x, bool by_tokens, const Group
 
 at::Tensor summed(const at::Tensor& x, bool by_tokens, const Group& group) {
   const Group members = resolved_for_layer(x, group);
-  return mapped(x, Map::kReduce, place_of_sum(x, by_tokens, members), members);
+  at::Tensor sum = mapped(x, Map::kReduce, place_of_sum(x, by_tokens, members), members);
+  if (by_tokens) set_extent(sum, Extent::kWholeOfParts);
+  return sum;
 }
 
 at::Tensor as_whole_features(const at::Tensor& x, int64_t features, int64_t parts,
@@ -201,9 +209,7 @@ at::Tensor own_features(const at::Tensor& x, const Group& group) {
 void mark_own_part(const at::Tensor& x) { set_extent(x, Extent::kOwnPart); }
 
 bool is_whole_of_parts(const at::Tensor& x) {
-  const auto split = Split::of(x);
-  const at::Tensor held = split ? split->local() : x;
-  return held.is_xla() && device::lineage_of(held).extent == Extent::kWholeOfParts;
+  return x.is_xla() && device::lineage_of(held_of(x)).extent == Extent::kWholeOfParts;
 }
 
 void draw_apart(bool apart, const Group& group) {

@@ -31,7 +31,7 @@ at::Tensor own_features(const at::Tensor& x, const collective::Group& group);
 
 // Says that `x`, and what follows from it, differs among the members.
 void mark_own_part(const at::Tensor& x);
-// Whether `x` follows from as_whole_features with no sum over the group in between.
+// Whether `x` follows from as_whole_features or a sum by tokens, with no other sum in between.
 bool is_whole_of_parts(const at::Tensor& x);
 
 // Makes the device's random numbers differ among the members, or agree again. The choice is part of

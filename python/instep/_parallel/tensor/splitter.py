@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -186,6 +186,18 @@ class Splitter:
         last_of_stacks = {name.rpartition(".")[0]: block for name, block in blocks.items()}
         for block in last_of_stacks.values():
             block.register_forward_hook(_join_outputs)
+
+
+def join_gradients_of(parameters: Iterable[Tensor]) -> None:
+    """A whole parameter's may arrive split, and one replica must be able to read it alone."""
+    for parameter in parameters:
+        if parameter.requires_grad and not layout_of(parameter):
+            parameter.register_post_accumulate_grad_hook(_join_gradient)  # type: ignore[no-untyped-call]
+
+
+def _join_gradient(parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        core.join_parts(parameter.grad)
 
 
 def _sizes(module: nn.Module, names: tuple[str, ...]) -> dict[str, int]:

@@ -9,7 +9,6 @@
 #include <ATen/ops/zeros.h>
 
 #include "instep/collective/run.h"
-#include "instep/device/backward.h"
 #include "instep/device/copy.h"
 #include "instep/device/descent.h"
 #include "instep/device/ivalues.h"
@@ -61,8 +60,8 @@ struct Operand {
 // A weight or a buffer stays whole, so that one replica can read it alone.
 bool may_be_divided(const at::Tensor& written) {
   if (written.requires_grad()) return !written.is_leaf();
-  return device::storage_of(written).written() == 0 ||
-         (device::is_in_backward() && !c10::GradMode::is_enabled());
+  const device::Storage& storage = device::storage_of(written);
+  return storage.written() == 0 || storage.is_of_this_backward();
 }
 
 // One call of an op. The first operand that is split leads, and the others follow its division.

@@ -52,6 +52,21 @@ Rule along_a_dim(const Call& call) {
   return {.arguments = {labels}, .results = {labels}};
 }
 
+Rule selection(const Call& call) {
+  Rule rule = along_a_dim(call);
+  rule.arguments.emplace_back();
+  return rule;
+}
+
+Rule padding(const Call& call) {
+  const std::vector<int64_t> amounts = call["pad"].toIntVector();
+  std::vector<int64_t> padded;
+  for (int64_t i = 0; i < std::min(std::ssize(amounts), 2 * call.rank); ++i) {
+    if (amounts[i] != 0) padded.push_back(call.rank - 1 - i / 2);
+  }
+  return {.arguments = {call.labels_but(padded)}, .results = {call.labels_but(padded)}};
+}
+
 Rule concatenation(const Call& call) {
   return {.arguments = {call.labels()}, .results = {call.labels()}, .sizes = Rule::Sizes::kSummed};
 }
@@ -108,6 +123,8 @@ std::unordered_map<std::string_view, MakeRule> rules_by_name() {
       {"sum", linear_reduction<collective::Reduce::kSum>},
       {"mean", linear_reduction<collective::Reduce::kMean>},
       {"cat", concatenation},
+      {"index_select", selection},
+      {"constant_pad_nd", padding},
       {"native_layer_norm", layer_norm},
       {"native_layer_norm_backward", layer_norm_backward},
       {"_scaled_dot_product_flash_attention_for_cpu", attention},

@@ -182,6 +182,14 @@ at::Tensor own_part(const at::Tensor& x, Place place, const Group& group) {
   return cut(x.detach().permute(order), place, group).permute(back);
 }
 
+void join_outputs(const std::vector<at::Tensor>& outputs) {
+  for (const at::Tensor& x : outputs) {
+    const auto split = Split::of(x);
+    const std::optional<Place> place = split ? split->place_in(x) : std::nullopt;
+    if (!place || place->dim != x.dim() - 1) device::join(x);
+  }
+}
+
 bool divide(const at::Tensor& x, Place place, const Group& group) {
   const int64_t stride = x.stride(place.dim);
   const Stripes stripes{.run = place.run * stride, .period = place.period * stride};

@@ -57,12 +57,15 @@ class Split final : public device::Part {
 };
 
 // The tensor whose parts are the ranks' `local`, which it takes over. Nothing is sent. `like`, if
-// it is defined, says where in memory a dimension lies of which a rank holds one index.
+// it has as many dimensions, says where in memory a dimension lies of which a rank holds one index.
 at::Tensor shown_whole(const at::Tensor& local, Place place, const collective::Group& group,
                        const at::Tensor& like = {});
 
 // This rank's part, perhaps as an alias. It joins a tensor that is split in another way.
 at::Tensor own_part(const at::Tensor& x, Place place, const collective::Group& group);
+
+// Joins them, but for those that are split along their last dimension, as logits are.
+void join_outputs(const std::vector<at::Tensor>& outputs);
 
 // Makes a whole tensor a split one, if its storage can be divided so. It returns whether it has.
 bool divide(const at::Tensor& x, Place place, const collective::Group& group);
