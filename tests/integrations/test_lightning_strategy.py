@@ -122,6 +122,12 @@ def test_manual_optimization(results):
     assert_close(results["manual"], [eager(batches(), clip=0.2)] * 2)
 
 
+@pytest.mark.parametrize("case", ["adversarial", "averaged", "averaged_stochastically"])
+def test_a_gan_and_weight_averaging_work_on_shards(results, case):
+    for found, expected in results[case]:
+        assert_close(found, [expected] * 3)
+
+
 def test_a_step_that_all_or_some_replicas_skip(results):
     steps = itertools.count()
 
@@ -168,8 +174,8 @@ def test_bf16_true(results):
 
 
 def test_sequence_parallelism(results):
-    for weights, lengths in results["by_sequence"]:
-        assert lengths == {4}  # Of 8.
+    for weights, are_split in results["by_sequence"]:
+        assert are_split == {True}
         assert_close(weights, eager(batches()))
 
 
@@ -177,7 +183,7 @@ def test_fabric_with_tensor_parallelism(results):
     # Tensor peers share one loader's batches, of 4.
     expected = eager(samples()[part] for part in torch.arange(32).split(4))
     for weights, outputs in results["fabric_by_tensor"]:
-        assert outputs == {(3, torch.float32)}  # Of 6 features.
+        assert outputs == {(True, torch.float32)}
         assert_close(weights, expected)
 
 
@@ -187,7 +193,7 @@ def test_fabric_with_mixed_precision(results):
         return loss_of(lambda x: torch.autocast("cpu")(model)(x).float(), batch)
 
     for weights, outputs in results["fabric_mixed"]:
-        assert outputs == {(6, torch.bfloat16)}
+        assert outputs == {(False, torch.bfloat16)}
         assert_close(weights, eager(batches(), loss=loss), tolerance=2e-3)
 
 

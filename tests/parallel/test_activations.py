@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from activation_uses import CASES, LAYOUTS, PLAN, Model, Use, batch
-from common import assert_close
+from common import assert_close, is_split
 from llama import llama, tokens
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -146,15 +146,15 @@ def test_dropout_draws_what_one_device_would(launch):
 def test_activations_stay_split_between_the_layers(launch):
     def replica(model):
         instep.parallelize(model, instep.Mesh(tensor=2), PLAN, sequence_parallel=True)
-        is_split = {}
+        seen = {}
 
         class Watch(Use):
             def at(self, site, x):
-                is_split.setdefault(site, core.Block.signature_of([x]) == b"")
+                seen.setdefault(site, is_split(x))
                 return x
 
         Watch().outcome(model, batch(1)[0].to("xla"))
-        return is_split
+        return seen
 
     sites = "heads", "stream", "gate", "hidden", "between", "logits"
     assert launch(replica, Model(), replicas=2) == [dict.fromkeys(sites, True)] * 2
@@ -210,15 +210,16 @@ def test_weights_gradients_and_statistics_that_meet_a_split_tensor_stay_whole(la
 
 def test_what_stands_for_the_whole_is_not_joined_again(launch):
     def replica(model):
-        plan = {"0.0": "column", "0.1": "row", "0": "block"}
+        plan = {"block.0": "column", "block.1": "row", "block": "block"}
         instep.parallelize(model, instep.Mesh(tensor=2), plan, sequence_parallel=True)
         x = torch.ones(2, 4, device="xla")
-        for layer in model[0]:
+        for layer in model.block:
             for mapping in instep.nn.reduce_from_region, instep.nn.gather_from_region:
                 with pytest.raises(ValueError, match=r'stands for the whole.*"column_local"'):
                     mapping(F.gelu(layer(x)).sum(0))
 
-    launch(replica, nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))), replicas=2)
+    block = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    launch(replica, nn.ModuleDict({"block": block}), replicas=2)
 
 
 def test_a_read_by_one_replica_is_an_error_that_names_the_line():

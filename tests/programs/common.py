@@ -76,6 +76,12 @@ def weights_of(model):
     return {name: value.detach().cpu().clone() for name, value in model.state_dict().items()}
 
 
+def is_split(activation):
+    from instep._base.native import core
+
+    return core.Block.signature_of([activation]) == b""
+
+
 def assert_close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 

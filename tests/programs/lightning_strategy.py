@@ -12,13 +12,19 @@ from common import (
     batches,
     error_of,
     folder,
+    is_split,
     loss_of,
     record,
     samples,
     sgd,
     weights_of,
 )
-from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.callbacks import (
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    TQDMProgressBar,
+    WeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning_models import Classifier, Contrastive, fabric_loop, trainer
@@ -164,6 +170,59 @@ def manual():
     return fitted(Manual())
 
 
+def beside_one_device(make, callback=None, **options):
+    """The weights in each sharded layout, and those of Lightning on the CPU."""
+
+    def weights(loaders, **where):
+        model = make(loaders=loaders)
+        trainer("beside", callbacks=callback and callback(), **options, **where).fit(model)
+        return weights_of(model)
+
+    found = [
+        weights(2, strategy=InstepStrategy(shard=kind)) for kind in ("optimizer", "parameters")
+    ]
+    found.append(weights(1, strategy=InstepStrategy(2, plan=PLAN)))
+    return found, weights(1, accelerator="cpu", devices=1)
+
+
+def adversarial():
+    class GAN(Classifier):
+        def __init__(self, loaders):
+            super().__init__(loaders=loaders)
+            self.automatic_optimization = False
+            self.critic = Net(seed=1)
+
+        def configure_optimizers(self):
+            return sgd(self.net.parameters()), sgd(self.critic.parameters())
+
+        def training_step(self, batch, index):
+            def score(x):
+                return self.critic(torch.nn.functional.pad(x, (0, 1))).sigmoid().mean()
+
+            losses = (
+                lambda: -score(self.net(batch[0])),
+                lambda: score(self.net(batch[0]).detach()) - score(batch[0][:, :3]),
+            )
+            for optimizer, loss in zip(self.optimizers(), losses, strict=True):
+                with optimizer.toggle_model():
+                    optimizer.zero_grad()
+                    self.manual_backward(loss())
+                    optimizer.step()
+
+    return beside_one_device(GAN)
+
+
+def averaged():
+    return beside_one_device(Classifier, WeightAveraging, limit_val_batches=1, max_epochs=2)
+
+
+def averaged_stochastically():
+    def callback():
+        return StochasticWeightAveraging(0.05, swa_epoch_start=1, annealing_epochs=1, device=None)
+
+    return beside_one_device(Classifier, callback, max_epochs=3)
+
+
 def skipped():
     class Skipping(Classifier):
         def training_step(self, batch, index):
@@ -214,15 +273,15 @@ def bf16_true():
 
 def by_sequence():
     """A batch's rows stand for tokens."""
-    model, lengths = Classifier(loaders=1), set()
-    model.net.up.register_forward_pre_hook(lambda _, inputs: lengths.add(len(inputs[0])))
+    model, seen = Classifier(loaders=1), set()
+    model.net.down.register_forward_hook(lambda _, __, y: seen.add(is_split(y)))
     strategy = InstepStrategy(2, plan={**PLAN, "net": "block"}, sequence_parallel=True)
-    return fitted(model, strategy), lengths
+    return fitted(model, strategy), seen
 
 
 def in_fabric(strategy, **options):
     fabric, model, outputs = lightning.Fabric(strategy=strategy, **options), Net(), set()
-    model.up.register_forward_hook(lambda _, __, y: outputs.add((y.size(1), y.dtype)))
+    model.up.register_forward_hook(lambda _, __, y: outputs.add((is_split(y), y.dtype)))
     fabric.launch()
     fabric_loop(fabric, model)
     return instep.full_state_dict(model), outputs
@@ -397,6 +456,7 @@ def in_replica():
     cases = reduced_before_hooks, accumulated, gathered, manual, skipped, skipped_when_sharded
     cases += bf16_mixed, f16_mixed, bf16_true, by_sequence, fabric_by_tensor, fabric_mixed
     cases += uneven_predictions, metrics_alone, lent_twice, alone, compilations
+    cases += adversarial, averaged, averaged_stochastically
     cases += shuffled, covered, peers_batches, left_alone, stateful
     record(cases, instep.ordinal())
 

@@ -353,6 +353,8 @@ ACCELERATOR = {
     "_accelerator_getDeviceStats": torch.accelerator.memory_stats,
     "_accelerator_getMemoryInfo": torch.accelerator.get_memory_info,
     "_accelerator_resetPeakStats": lambda: not torch.accelerator.reset_peak_memory_stats(),
+    "_get_available_device_type": lambda: torch._utils._get_available_device_type() == "xla",
+    "DataParallel.__init__": lambda: torch.nn.DataParallel(torch.nn.Identity())(1) == 1,
     "pin_memory": lambda: len(list(DataLoader(range(2), pin_memory=True))) == 2,
 }
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from instep._runtime import device_module as xla
 from instep._runtime import job
@@ -38,6 +38,15 @@ def _in_a_replica(answer: Callable[..., Any]) -> Callable[..., Any]:
 
 
 REPLACEMENTS = {name: _in_a_replica(answer) for name, answer in _ANSWERS.items()}
+name_the_device = _in_a_replica(lambda: "xla")
+
+
+def call_directly(original: Any, wrapper: nn.Module, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    if job.is_launched:
+        nn.Module.__init__(wrapper)
+        wrapper.module, wrapper.device_ids = module, []  # type: ignore[assignment]
+    else:
+        original(wrapper, module, *args, **kwargs)
 
 
 def leave_unpinned(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -133,6 +133,18 @@ ALWAYS = [
         for name, answer in accelerator.REPLACEMENTS.items()
     ),
     Patch(
+        "torch._utils:_get_available_device_type",
+        "",
+        accelerator.name_the_device,
+        "It knows a fixed list of devices, and torchtitan chooses by it.",
+    ),
+    Patch(
+        "torch.nn:DataParallel.__init__",
+        "self module",
+        accelerator.call_directly,
+        "Having found an accelerator, it would scatter its inputs through CUDA.",
+    ),
+    Patch(
         "torch:Tensor.pin_memory",
         "",
         accelerator.leave_unpinned,

@@ -53,7 +53,10 @@ Storage* Storage::make(Device& device, int64_t bytes) {
 
 void Storage::release() { const std::shared_ptr<Storage> last = std::move(self_); }
 
-Storage::Storage(Device& device, int64_t bytes) : device_(&device), bytes_(bytes), backward_pass_(torch::autograd::get_current_graph_task_id()) {}
+Storage::Storage(Device& device, int64_t bytes)
+    : device_(&device),
+      bytes_(bytes),
+      backward_pass_(torch::autograd::get_current_graph_task_id()) {}
 
 bool Storage::is_of_this_backward() const {
   return backward_pass_ >= 0 && backward_pass_ == torch::autograd::get_current_graph_task_id();

@@ -136,9 +136,10 @@ void set_extent(const at::Tensor& x, Extent extent) {
 }
 
 void refuse_whole(const at::Tensor& x, const Group& group, std::string_view call) {
-  TORCH_CHECK_VALUE(group.size() == 1 || !is_whole_of_parts(x), call,
-                    " takes this replica's part, but this tensor already stands for the whole. Leave "
-                    "the call out, or for a column's own features, use \"column_local\" in the plan.");
+  TORCH_CHECK_VALUE(
+      group.size() == 1 || !is_whole_of_parts(x), call,
+      " takes this replica's part, but this tensor already stands for the whole. Leave "
+      "the call out, or for a column's own features, use \"column_local\" in the plan.");
 }
 
 }  // namespace
