@@ -49,6 +49,7 @@ def test_a_llama_under_both_resumes_in_another_layout(results):
         ("divided_by_eight", {"loss": lambda model, batch: loss_of(model, batch) / 2}),
         ("first_fsdp", {}),
         ("first_fsdp_nested", {}),
+        ("replicated", {}),
     ],
 )
 def test_a_kind_of_sharding(results, case, options):
@@ -67,6 +68,10 @@ def test_a_meta_model_is_drawn_or_loaded(results):
         assert drawn.unique().numel() == drawn.numel()
         assert drawn.abs().max() <= 0.5
         assert_close(weights, eager(batches()))
+
+
+def test_sharding_a_layer_lets_go_of_its_whole_weights(results):
+    assert results["left_to_cut"] == [[0, 0, 0]] * 4
 
 
 def test_loss_parallel(results):

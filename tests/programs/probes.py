@@ -273,6 +273,30 @@ def wraps_in_fsdp(module, **options):
     return dist.fsdp.FullyShardedDataParallel(module, **options).compute_device.type == "xla"
 
 
+def shards_at_once():
+    def work():
+        dist.fsdp.fully_shard(layer := nn.Linear(1024, 1024, bias=False))
+        launched = instep.metrics()["executions"]
+        instep.sync(wait=True)
+        return instep.metrics()["executions"] - launched, layer.weight.to_local().numel()
+
+    return on_two(work) == [(0, 1 << 19)] * 2
+
+
+def takes_inputs_from_the_host():
+    mesh = instep.Mesh(data=1).to_device_mesh()
+    return dist.fsdp.fully_shard(Net(), mesh=mesh)(torch.ones(4)).is_xla
+
+
+def takes_the_local_rank():
+    def work():
+        dist.init_process_group()
+        model = nn.parallel.DistributedDataParallel(Net().to("xla"), [instep.ordinal()])
+        return model(torch.ones(4).to("xla")).is_xla
+
+    return all(on_two(work))
+
+
 def fakes_one_device():
     with torch._subclasses.FakeTensorMode():
         return torch.empty(1, device="xla").device == torch.device("xla:0")
@@ -354,7 +378,7 @@ ACCELERATOR = {
     "_accelerator_getMemoryInfo": torch.accelerator.get_memory_info,
     "_accelerator_resetPeakStats": lambda: not torch.accelerator.reset_peak_memory_stats(),
     "_get_available_device_type": lambda: torch._utils._get_available_device_type() == "xla",
-    "DataParallel.__init__": lambda: torch.nn.DataParallel(torch.nn.Identity())(1) == 1,
+    "DataParallel": lambda: torch.nn.DataParallel(torch.nn.Identity())(1) == 1,
     "pin_memory": lambda: len(list(DataLoader(range(2), pin_memory=True))) == 2,
 }
 
@@ -389,6 +413,9 @@ PROBES = {
     "DeviceMesh": lambda: instep.Mesh(data=1).to_device_mesh().get_group().size() == 1,
     "distribute_tensor": lambda: distributes("distribute_tensor"),
     "distribute_module": lambda: distributes("distribute_module"),
+    "_init_param_group": shards_at_once,
+    "_root_pre_forward": takes_inputs_from_the_host,
+    "DistributedDataParallel": takes_the_local_rank,
     "init_process_group": chooses_the_backend,
     **{name: in_a_replica(probe) for name, probe in ACCELERATOR.items()},
     "__setstate__": lambda: trains_as_one(copy.deepcopy),

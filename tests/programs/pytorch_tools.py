@@ -181,6 +181,28 @@ def first_fsdp_nested():
     )
 
 
+def replicated():
+    model = Net().to(DEVICE)
+    train_net(nn.parallel.DistributedDataParallel(model, device_ids=[RANK], output_device=RANK))
+    return weights_of(model)
+
+
+def left_to_cut():
+    """The programs that still hold a whole weight, after each tool has sharded one."""
+    tools = [
+        fully_shard,
+        lambda layer: parallelize_module(layer, mesh_of(tp=4), ColwiseParallel()),
+        lambda layer: FullyShardedDataParallel(layer, device_id=DEVICE),
+    ]
+    layers, counts = [], []
+    for tool in tools:
+        layers.append(tool(nn.Linear(1024, 1024, bias=False)))
+        launched = instep.metrics()["executions"]
+        instep.sync(wait=True)
+        counts.append(instep.metrics()["executions"] - launched)
+    return counts
+
+
 def gradients(run, inputs, place):
     """Those of `run` on the CPU, and of its inputs as `place` distributes them."""
     found = []
@@ -311,6 +333,8 @@ CASES = [
     from_meta,
     first_fsdp,
     first_fsdp_nested,
+    replicated,
+    left_to_cut,
     parallel_loss,
     attention,
     split_sequence,

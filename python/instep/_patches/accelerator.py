@@ -41,7 +41,9 @@ REPLACEMENTS = {name: _in_a_replica(answer) for name, answer in _ANSWERS.items()
 name_the_device = _in_a_replica(lambda: "xla")
 
 
-def call_directly(original: Any, wrapper: nn.Module, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+def call_directly(
+    original: Any, wrapper: nn.Module, module: nn.Module, *args: Any, **kwargs: Any
+) -> None:
     if job.is_launched:
         nn.Module.__init__(wrapper)
         wrapper.module, wrapper.device_ids = module, []  # type: ignore[assignment]

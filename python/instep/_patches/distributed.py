@@ -3,10 +3,12 @@
 import functools
 import inspect
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
+from torch.distributed.utils import _to_kwargs
 
 from instep._base.native import core
 from instep._runtime import device_module, job, process_group
@@ -69,6 +71,42 @@ def name_own_device(original: Any, *args: Any, **kwargs: Any) -> None:
         device_module.set_device(device)
         given["device_id"] = job.device()
     original(**given)
+    _free_whole_weights(given["module"].parameters())
+
+
+def number_own_device(original: Any, *args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    if len(given.get("device_ids") or ()) == 1 and any(
+        x.is_xla for x in given["module"].parameters()
+    ):
+        device_module.set_device(given["device_ids"][0])
+        given |= {"device_ids": [device_module.current_device()], "output_device": None}
+    original(**given)
+
+
+def _free_whole_weights(parts: Iterable[Tensor]) -> None:
+    """Until the step ends, a part holds the whole tensor that it is to be cut from."""
+    if any(each.is_xla for each in parts):
+        core.sync(False)
+
+
+def distribute_now(original: Any, *args: Any, **kwargs: Any) -> Any:
+    module = as_on_any_device(original, *args, **kwargs)
+    _free_whole_weights(module.parameters())
+    return module
+
+
+def shard_now(original: Any, state: Any, params: list[Tensor], *args: Any, **kwargs: Any) -> None:
+    original(state, params, *args, **kwargs)
+    _free_whole_weights(params)
+
+
+def move_inputs(original: Any, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    is_root = state._state_ctx.iter_forward_root is None
+    args, kwargs = original(state, module, args, kwargs)
+    if is_root and state._device.type == "xla" and (args or kwargs):
+        [args], [kwargs] = _to_kwargs(args, kwargs, state._device, False)
+    return args, kwargs
 
 
 def find_compute_device(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -83,14 +83,35 @@ ALWAYS = [
         distributed.make_groups,
         _NOT_TORCH_XLA,
     ),
-    *(
-        Patch(
-            f"torch.distributed.tensor._api:{name}",
-            "",
-            distributed.as_on_any_device,
-            _NOT_TORCH_XLA,
-        )
-        for name in ("distribute_tensor", "distribute_module")
+    Patch(
+        "torch.distributed.tensor._api:distribute_tensor",
+        "",
+        distributed.as_on_any_device,
+        _NOT_TORCH_XLA,
+    ),
+    Patch(
+        "torch.distributed.tensor._api:distribute_module",
+        "",
+        distributed.distribute_now,
+        _NOT_TORCH_XLA,
+    ),
+    Patch(
+        "torch.distributed.fsdp._fully_shard._fsdp_init:_init_param_group",
+        "state params",
+        distributed.shard_now,
+        "The device would hold the whole model until the first step.",
+    ),
+    Patch(
+        "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._root_pre_forward",
+        "self module args kwargs",
+        distributed.move_inputs,
+        "It moves a model's inputs to a fixed list of devices.",
+    ),
+    Patch(
+        "torch.nn.parallel:DistributedDataParallel.__init__",
+        "self module device_ids output_device",
+        distributed.number_own_device,
+        "It takes the local rank for the index of a device.",
     ),
     Patch(
         "torch.distributed.distributed_c10d:init_process_group",
@@ -106,7 +127,7 @@ ALWAYS = [
     ),
     Patch(
         "torch.distributed.fsdp:FullyShardedDataParallel.__init__",
-        "self device_id",
+        "self module device_id",
         distributed.name_own_device,
         _BY_NUMBER,
     ),
