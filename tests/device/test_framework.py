@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 import weakref
 
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import instep
-from support import counting
+from support import Job, counting, write_script
 
 
 def assert_as_on_cpu(program, **tolerance):
@@ -187,3 +188,17 @@ def test_torch_compile_leaves_the_step_whole(backend):
 
     instep.sync()
     assert_as_on_cpu(program)
+
+
+def test_a_few_values_padded_far_out_are_read_within_their_bounds(tmp_path):
+    source = """
+        import torch, instep
+
+        x = torch.zeros(16, device="xla").cos()
+        instep.sync(wait=True)
+        for start in 1 << 22, 1 << 24:
+            y = torch.zeros(start + 32, device="xla")
+            torch.mul(x, 0.5, out=y[start : start + 16])
+            print(y.cpu().sum().item())
+    """
+    assert Job(sys.executable, write_script(tmp_path, source)).succeed().stdout == "8.0\n8.0\n"

@@ -1,5 +1,6 @@
 """Every optimizer of torch.optim, in each of its implementations, against eager PyTorch."""
 
+import copy
 import inspect
 
 import pytest
@@ -26,7 +27,7 @@ def train(device, kind, scaler=None, **options):
     """Returns the weights, and the metrics of the last two steps."""
     torch.manual_seed(0)
     weights = [torch.randn(4, 3).to(device).requires_grad_() for _ in range(2)]
-    optimizer = kind(weights, lr=0.05, **options)
+    optimizer = kind(weights, **{"lr": 0.05} | copy.deepcopy(options))
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
 
     def step(factor):
@@ -73,6 +74,7 @@ def test_an_optimizer_matches_eager(kind):
 @pytest.mark.parametrize("kind", FUSED, ids=lambda kind: kind.__name__)
 def test_a_fused_optimizer_matches_eager(kind):
     check(kind, fused=True, **FUSED[kind])
+    check(kind, fused=True, lr=torch.tensor([0.05]))
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -208,6 +208,34 @@ def test_weights_gradients_and_statistics_that_meet_a_split_tensor_stay_whole(la
     assert_close(launch(replica, model, replicas=2)[1], outcome(model, "cpu"))
 
 
+@pytest.mark.parametrize("style", ["column", "column_local"])
+@pytest.mark.parametrize("by_sequence", [False, True])
+def test_a_gradient_may_be_differentiated_and_fed_back(launch, style, by_sequence):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.up, self.down = (nn.Linear(4, 4) for _ in range(3))
+
+        def forward(self, x):
+            x = self.first(x)
+            return self.down(self.up(x).tanh() / x.square().mean(-1, keepdim=True).add(0.5))
+
+    def outcome(model, device):
+        x = ramp(2, 4, 4, like=torch.empty(0, device=device)).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        (model(x - slope).square().mean() + slope.square().sum()).backward()
+        return [each.grad.cpu() for each in (x, *model.parameters())]
+
+    def replica(model):
+        plan = {"0": "block", "0.up": style, "0.down": "row"}
+        instep.parallelize(model, instep.Mesh(tensor=2), plan, sequence_parallel=by_sequence)
+        return outcome(model, "xla")
+
+    torch.manual_seed(0)
+    model = nn.Sequential(Gated())
+    assert_close(launch(replica, model, replicas=2), [outcome(model, "cpu")] * 2)
+
+
 def test_what_stands_for_the_whole_is_not_joined_again(launch):
     def replica(model):
         plan = {"block.0": "column", "block.1": "row", "block": "block"}

@@ -66,6 +66,18 @@ def test_unlike_writes_in_forward_raise(on_two):
         assert "after a forward pass, the parameter bias differs" in error
 
 
+def test_function_transforms_are_refused(on_two):
+    for errors in on_two["transformed"]:
+        assert ["Use torch.autograd.grad" in each for each in errors] == [True] * 3
+
+
+def test_a_model_runs_on_the_cpu_and_comes_back(on_two):
+    run = Run(Model())
+    run.step()
+    expected = run.model(torch.arange(3)).detach(), run.step()
+    assert_close(on_two["moved_to_the_cpu"], [[expected] * 3] * 2)
+
+
 def test_zero_1_evaluates_on_one_replica_though_forward_writes(on_two):
     run = Run(Model(), rank=1, ranks=2)
     run.block.up.weight.data.clamp_(-0.1, 0.1)

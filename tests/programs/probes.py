@@ -323,6 +323,31 @@ def stages_a_part():
     return stager.stage({"weight": a_shard()})["weight"].to_local().tolist() == [1, 1]
 
 
+def refuses_to_transform(transform):
+    return "torch.autograd.grad" in error_of(lambda: transform(torch.sum)(a_shard()))
+
+
+def gives_a_full_state():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+    def work():
+        model = instep.parallelize(Net(), instep.Mesh(tensor=2), PLAN)
+        state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+        return through_a_file(state)["up.weight"].cpu().equal(Net().up.weight)
+
+    return all(on_two(work))
+
+
+def takes_a_norm():
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    def work():
+        x = distribute_tensor(torch.ones(2, 2), instep.Mesh(data=2).to_device_mesh(), [Shard(0)])
+        return x.norm().full_tensor().item()
+
+    return on_two(work) == [2, 2]
+
+
 def steps_without_gathering():
     def work():
         model = instep.parallelize(Net(), instep.Mesh(tensor=2), PLAN)
@@ -401,6 +426,10 @@ PROBES = {
     "safetensors.torch:save": lambda: refuses_a_shard(safetensors.torch.save),
     "save_file": lambda: refuses_a_shard(safetensors.torch.save_file, "weights"),
     "_offload_tensor": stages_a_part,
+    "_wrap_tensor_for_grad": lambda: refuses_to_transform(torch.func.grad),
+    "_create_batched_inputs": lambda: refuses_to_transform(torch.vmap),
+    "_maybe_full_or_cpu_state_dict": gives_a_full_state,
+    "_infer_reduction_dims": takes_a_norm,
     "profile_hook_step": steps_without_gathering,
     "async_save": saves_on_another_group,
     "_device_has_foreach_support": lambda: (

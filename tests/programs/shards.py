@@ -119,6 +119,25 @@ def written_apart():
     return error_of(run.loss)
 
 
+def transformed():
+    def error_in(layout):
+        run = run_in(layout)
+        return error_of(lambda: torch.func.jacrev(run.block)(torch.ones(3, device="xla")))
+
+    return [error_in(layout) for layout in ("tensor", "optimizer", "parameters")]
+
+
+def moved_to_the_cpu():
+    def outputs_in(layout):
+        run = run_in(layout)
+        run.step()
+        on_cpu = run.model.cpu()(torch.arange(3)).detach()
+        run.model.to("xla")
+        return on_cpu, run.step().cpu()
+
+    return [outputs_in(layout) for layout in ("tensor", "optimizer", "parameters")]
+
+
 def evaluated_alone():
     run = run_in("optimizer")
     run.block.in_forward = lambda block: block.up.weight.data.clamp_(-0.1, 0.1)
@@ -137,6 +156,8 @@ if __name__ == "__main__":
             resumed,
             merged,
             written_apart,
+            transformed,
+            moved_to_the_cpu,
             evaluated_alone,
             saved_by_trainer,
         ]

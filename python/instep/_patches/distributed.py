@@ -123,6 +123,10 @@ def has_indices(original: Any, device_type: str) -> bool:
     return bool(device_type == "xla" or original(device_type))
 
 
+def reduce_all_for_none(original: Any, dims: Any, ndim: int) -> Any:
+    return original(None if dims in ([], ()) else dims, ndim)
+
+
 def resize_storage(original: Any, storage: UntypedStorage, size: int) -> Any:
     if storage.device.type != "xla":
         return original(storage, size)

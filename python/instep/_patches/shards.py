@@ -7,8 +7,10 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_any_only, tree_map_only
 
 from instep._sharding.shard import NOT_FOR_A_FILE, Shard, View, laid_out_like, local_of
+from instep._sharding.whole import refuse_transforms
 from instep._step.local_step import stepping_locally
 
 
@@ -44,6 +46,19 @@ def stage_part(original: Any, stager: Any, x: Tensor, memo: Any, *args: Any, **k
         return original(stager, x, memo, *args, **kwargs)
     memo[id(x)] = laid_out_like(local_of(x).to("cpu", copy=True), x)
     return memo[id(x)]
+
+
+def refuse_to_wrap(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if Shard.is_in_use and tree_any_only(Shard, lambda _: True, args):
+        refuse_transforms()
+    return original(*args, **kwargs)
+
+
+def gather_when_asked(original: Any, state: dict[str, Any], info: Any) -> Any:
+    if info.full_state_dict:
+        # Each goes to the CPU before the next is gathered.
+        state = tree_map_only(Shard, Shard.cpu if info.cpu_offload else Shard.full_tensor, state)
+    return original(state, info)
 
 
 def keep_dynamo_away(dynamo: ModuleType) -> None:

@@ -144,6 +144,12 @@ ALWAYS = [
         "Clipping takes foreach=True, as trainers for DTensor pass, on a fixed list of devices.",
     ),
     Patch(
+        "torch.distributed.tensor._ops._math_ops:_infer_reduction_dims",
+        "dims_arg ndim",
+        distributed.reduce_all_for_none,
+        "On this device torch.norm passes an empty list for all dimensions, and it reduces none.",
+    ),
+    Patch(
         "torch._subclasses.fake_tensor:_is_indexed_device_type",
         "device_type",
         distributed.has_indices,
@@ -184,6 +190,19 @@ ALWAYS = [
         "self x memo",
         shards.stage_part,
         _PAST_THE_PART,
+    ),
+    *(
+        Patch(target, "", shards.refuse_to_wrap, "A transform would take the part for the whole.")
+        for target in (
+            "torch._functorch.eager_transforms:_wrap_tensor_for_grad",
+            "torch._functorch.vmap:_create_batched_inputs",
+        )
+    ),
+    Patch(
+        "torch.distributed.checkpoint.state_dict:_maybe_full_or_cpu_state_dict",
+        "state_dict info",
+        shards.gather_when_asked,
+        "For full_state_dict=True it gathers a fixed list of types.",
     ),
     Patch(
         "torch.optim:Optimizer.profile_hook_step",

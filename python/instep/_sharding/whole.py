@@ -59,12 +59,22 @@ def boxes_of(local: Tensor, layout: Layout, device: torch.device | str = "cpu") 
     return ((x.start, values[box(x.local_start, x.shape)]) for x in layout.pieces)
 
 
+def refuse_transforms() -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            "torch.func's transforms cannot see through a model's shards. Use torch.autograd.grad, "
+            "with create_graph=True for a second derivative, or parallelize along the data axis "
+            "alone and without shard=."
+        )
+
+
 def gather_in_step(local: Tensor, layout: Layout) -> Tensor:
     """As `gather`, but recorded on the shard's device, and with one device's gradient.
 
     Tensor peers compute one loss, so each takes its part of that gradient. Data replicas compute
     their own, so they average.
     """
+    refuse_transforms()
     with locally():
         whole: Tensor = _Place.apply(local, layout)  # type: ignore[no-untyped-call]
     # The tensor axis comes last, which tells a split layer that this came from outside.

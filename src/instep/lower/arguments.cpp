@@ -75,7 +75,10 @@ void Arguments::add(const c10::IValue& value) {
 
 void Arguments::add_tensor(const at::Tensor& tensor) {
   if (!tensor.is_xla()) {
-    const bool is_number = tensor.is_cpu() && tensor.dim() == 0 && !tensor.is_complex();
+    // As on CUDA, a fused optimizer's rate may have dimensions.
+    const bool is_single =
+        tensor.dim() == 0 || (tensor.numel() == 1 && schema.overload_name() == "tensor_lr");
+    const bool is_number = tensor.is_cpu() && is_single && !tensor.is_complex();
     is_lowerable &= is_number;
     if (!is_number) return;
     signature.insert(signature.end(), {kHostTensor, static_cast<int64_t>(tensor.scalar_type()),

@@ -1,5 +1,8 @@
 #include "instep/parallel/partial_gradients.h"
 
+#include <algorithm>
+#include <unordered_set>
+
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/version.h>
@@ -30,12 +33,43 @@ struct Mark : torch::autograd::FunctionPostHook {
   explicit Mark(Side where, std::vector<size_t> edges = {}, Group members = {})
       : side(where), leaving(std::move(edges)), group(std::move(members)) {}
 
-  Tensors operator()(const Tensors& grads, const Tensors& /*received*/) override {
+  Tensors operator()(const Tensors& grads, const Tensors& received) override {
+    if (!leaving.empty() && c10::GradMode::is_enabled()) mark_derivative(grads, received);
     Tensors totals = grads;
     for (const size_t edge : leaving) {
       if (grads[edge].defined()) totals[edge] = summed(grads[edge], /*by_tokens=*/false, group);
     }
     return totals;
+  }
+
+  // Under create_graph, the node's derivative reads the same outside tensors, on nodes of its own.
+  void mark_derivative(const Tensors& grads, const Tensors& received) const {
+    const auto node = torch::autograd::get_current_node();
+    std::unordered_set<const Node*> seen{node.get()};
+    for (const auto& edge : node->next_edges()) seen.insert(edge.function.get());
+    for (const at::Tensor& x : received) {
+      if (x.defined()) seen.insert(x.grad_fn().get());
+    }
+    std::vector<Node*> pending;
+    for (const at::Tensor& x : grads) {
+      if (x.defined()) pending.push_back(x.grad_fn().get());
+    }
+    while (!pending.empty()) {
+      Node* const next = pending.back();
+      pending.pop_back();
+      if (!next || !seen.insert(next).second) continue;
+      std::vector<size_t> outside;
+      for (size_t edge = 0; edge < next->num_outputs(); ++edge) {
+        const auto is_same = [&](size_t own) {
+          return node->next_edge(own) == next->next_edge(edge);
+        };
+        if (std::ranges::any_of(leaving, is_same)) outside.push_back(edge);
+        pending.push_back(next->next_edge(edge).function.get());
+      }
+      if (!outside.empty()) {
+        next->add_post_hook(std::make_unique<Mark>(Side::kInside, std::move(outside), group));
+      }
+    }
   }
 
   Side side;

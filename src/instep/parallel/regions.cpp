@@ -79,6 +79,8 @@ at::Tensor compute(const at::Tensor& x, Map map, Place place, const Group& group
                          {x})[0];
 }
 
+at::Tensor mapped(const at::Tensor& x, Map map, Place place, const Group& group);
+
 struct Mapping : torch::autograd::Function<Mapping> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, Map map, Place place,
                             const Group& group) {
@@ -92,8 +94,8 @@ struct Mapping : torch::autograd::Function<Mapping> {
   static Tensors backward(AutogradContext* context, Tensors grads) {
     auto& saved = context->saved_data;
     const std::vector<int64_t> place = saved["place"].toIntVector();
-    return {apply(grads[0], static_cast<Map>(saved["derivative"].toInt()),
-                  Place{place[0], place[1], place[2]}, saved["group"].toIntVector()),
+    return {mapped(grads[0], static_cast<Map>(saved["derivative"].toInt()),
+                   Place{place[0], place[1], place[2]}, saved["group"].toIntVector()),
             {},
             {},
             {}};

@@ -25,6 +25,11 @@ pjrt::CompileOptions exact_options(int replicas) {
 void keep_cpu_compiler_exact(pjrt::CompileOptions& options) {
   // maximum and minimum must return NaN for NaN.
   options.flags["xla_cpu_enable_fast_min_max"] = false;
+#ifdef __x86_64__
+  // With AVX-512, LLVM drops the mask of a load that feeds a multiply-add, so a pad reads far
+  // outside its operand. XLA uses 256-bit vectors anyway.
+  options.flags["xla_cpu_max_isa"] = std::string("AVX2");
+#endif
 }
 
 }  // namespace instep::target

@@ -24,7 +24,7 @@ from instep._sharding.layout import (
     set_layout,
 )
 from instep._sharding.shard import NOT_FOR_A_FILE, Shard, as_shard, local_of
-from instep._sharding.whole import own_part
+from instep._sharding.whole import own_part, refuse_transforms
 
 _KINDS = ("optimizer", "parameters")
 _WRITE_CURE = (
@@ -100,8 +100,9 @@ class State(core.ShardedState):
             needed = [
                 slot for slot in slots if slot.table.get(slot.name) is self.shards[slot.place]
             ]
-            if not needed:
+            if not needed or _is_offloaded(self.shards[needed[0].place]):
                 return call(*args, **kwargs)
+            refuse_transforms()
             places = sorted({slot.place for slot in needed})
             shards = [self.shards[place] for place in places]
             inputs = [x for x in _tensors_in((args, kwargs)) if x.is_floating_point()]
@@ -232,6 +233,12 @@ def _settle(model: nn.Module, _keys: Any) -> None:
 def states_of(parameters: Iterable[Tensor]) -> list[State]:
     found = [getattr(parameter, "_instep_state", None) for parameter in parameters]
     return [state for state in dict.fromkeys(found) if state is not None]
+
+
+def _is_offloaded(shard: Tensor) -> bool:
+    """On the CPU, a shard gathers itself as it is used."""
+    with locally():
+        return isinstance(shard, Shard) and shard.is_cpu
 
 
 def _tensors_in(structure: Any) -> list[Tensor]:

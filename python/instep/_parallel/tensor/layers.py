@@ -16,7 +16,7 @@ from instep._runtime.mesh import Group
 from instep._sharding.cutting import keep_share, share_of
 from instep._sharding.layout import all_of, layout_of, locally
 from instep._sharding.shard import as_shard
-from instep._sharding.whole import cut_in_step, gather_in_step
+from instep._sharding.whole import cut_in_step, gather_in_step, refuse_transforms
 
 
 @dataclass
@@ -49,6 +49,7 @@ class SplitLayer:
 
     def _own(self, name: str) -> Any:
         """This rank's part. Pruning may have made it whole, and `.forward` skips a gather."""
+        refuse_transforms()
         value = getattr(self.module, name)
         layout = layout_of(value)
         if value is None or (layout and not layout.data):

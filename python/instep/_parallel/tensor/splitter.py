@@ -95,10 +95,15 @@ class Splitter:
                     "sparse. Turn that off, or leave it out of the plan."
                 )
             return Embedding(module, self._group)
-        if not is_linear(module) or "weight" not in module._parameters:
+        if is_linear(module) and "weight" not in module._parameters:
+            raise TypeError(
+                f"parallelize: the weight of {name} is computed from other parameters, as by "
+                "pruning or weight_norm. Apply that after parallelize."
+            )
+        if not is_linear(module):
             raise TypeError(
                 f"parallelize: {name} is a {type(module).__name__}, but the style {style!r} needs "
-                'a plain Linear, or for "vocabulary" an Embedding. Leave it out of the plan.'
+                'a plain Linear, or for "vocabulary" an Embedding. Pass a plan without it.'
             )
         if isinstance(self._modules[name.rpartition(".")[0]], nn.MultiheadAttention):
             raise TypeError(
