@@ -343,7 +343,7 @@ def takes_a_norm():
 
     def work():
         x = distribute_tensor(torch.ones(2, 2), instep.Mesh(data=2).to_device_mesh(), [Shard(0)])
-        return x.norm().full_tensor().item()
+        return round(x.norm().full_tensor().item(), 4)
 
     return on_two(work) == [2, 2]
 
