@@ -1,6 +1,7 @@
 #include "instep/target/cpu/barriers.h"
 
 #include <algorithm>
+#include <limits>
 #include <span>
 
 namespace instep::target {
@@ -19,10 +20,13 @@ struct Call {
 
 struct Uses {
   int reads = 0;
+  int first_reader = std::numeric_limits<int>::max();
   int last_reader = -1;
   // The last kernel to read it before the last reader does.
   int earlier_kernel = -1;
   bool is_in_memory = false;
+  // Zero for one that outlives the program.
+  int64_t freed_bytes = 0;
 };
 
 std::vector<Call> calls_of(const graph::Program& program) {
@@ -50,15 +54,43 @@ std::vector<Uses> uses_of(const graph::Program& program, const std::vector<Call>
       if (array.last_reader == i) continue;
       if (array.reads++ > 0 && calls[array.last_reader].is_kernel)
         array.earlier_kernel = array.last_reader;
+      array.first_reader = std::min(array.first_reader, i);
       array.last_reader = i;
       array.is_in_memory |= calls[i].is_kernel;
     }
+    int array = calls[i].first_result;
+    for (const hlo::Type& type : program.calls[i]->results) uses[array++].freed_bytes = type.bytes();
   }
   for (const graph::Program::Output& output : program.outputs) {
     ++uses[output.array].reads;
     uses[output.array].is_in_memory = has_kernels;
+    uses[output.array].freed_bytes = 0;
   }
   return uses;
+}
+
+// Ties each kernel that frees more than it makes to the next one that does not.
+void hasten_shrinking_kernels(const graph::Program& program, const std::vector<Call>& calls,
+                              const std::vector<Uses>& uses, graph::Barriers& barriers) {
+  std::vector<int> waiting;
+  for (int i = 0; i < std::ssize(calls); ++i) {
+    const Call& call = calls[i];
+    if (!call.is_kernel || call.first_result == call.end_of_results) continue;
+    int64_t growth = 0;
+    for (const hlo::Type& type : program.calls[i]->results) growth += type.bytes();
+    for (const int operand : call.operands) {
+      if (uses[operand].last_reader == i) growth -= uses[operand].freed_bytes;
+    }
+    if (growth < 0) {
+      waiting.push_back(call.first_result);
+      continue;
+    }
+    std::erase_if(waiting, [&](int array) { return uses[array].first_reader <= i; });
+    if (waiting.empty()) continue;
+    barriers[i].push_back(call.first_result);
+    barriers[i].insert(barriers[i].end(), waiting.begin(), waiting.end());
+    waiting.clear();
+  }
 }
 
 }  // namespace
@@ -93,6 +125,7 @@ graph::Barriers place_barriers(const graph::Program& program) {
     }
   }
 
+  hasten_shrinking_kernels(program, calls, uses, barriers);
   for (const graph::Program::Output& output : program.outputs) {
     const int reader = output.donor >= 0 ? uses[output.donor].earlier_kernel : -1;
     if (reader < 0 || calls[reader].first_result == calls[reader].end_of_results) continue;
