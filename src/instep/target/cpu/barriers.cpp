@@ -59,7 +59,8 @@ std::vector<Uses> uses_of(const graph::Program& program, const std::vector<Call>
       array.is_in_memory |= calls[i].is_kernel;
     }
     int array = calls[i].first_result;
-    for (const hlo::Type& type : program.calls[i]->results) uses[array++].freed_bytes = type.bytes();
+    for (const hlo::Type& type : program.calls[i]->results)
+      uses[array++].freed_bytes = type.bytes();
   }
   for (const graph::Program::Output& output : program.outputs) {
     ++uses[output.array].reads;
