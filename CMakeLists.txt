@@ -45,7 +45,7 @@ target_include_directories(instep_xla PUBLIC src)
 target_link_libraries(instep_xla PUBLIC xla::headers ${CMAKE_DL_LIBS})
 
 # All that needs no Python.
-instep_sources(torch_sources graph target advice runtime lower device transport collective parallel cpu)
+instep_sources(torch_sources graph interpreter target advice runtime lower device transport collective parallel cpu)
 list(FILTER torch_sources EXCLUDE REGEX "/cpu/simd/[^/]+$")
 add_library(instep SHARED ${torch_sources})
 target_link_libraries(instep PUBLIC instep_xla instep::torch)

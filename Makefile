@@ -54,9 +54,10 @@ sanitize: .venv/ready build/googletest  ## Run those under ASan and UBSan, and t
 	cmake --build build/races --target transport_races
 	setarch --addr-no-randomize build/races/tests/cpp/transport_races
 
-bench: build $(PLUGIN)  ## Run the benchmarks on PLATFORM. ARGS go to benchmarks/step.py
+bench: build .venv/bench $(PLUGIN)  ## Run the benchmarks on PLATFORM. ARGS go to benchmarks/step.py
 	python benchmarks/step.py --platform $(PLATFORM) $(ARGS)
 ifeq ($(PLATFORM),cpu)
+	python benchmarks/whole_wait.py
 	python benchmarks/data_parallel.py
 	python benchmarks/tensor_parallel.py
 	python benchmarks/fully_shard.py
@@ -108,7 +109,7 @@ help:  ## List the targets
 	$(BIN)/pip install $(call requirements,["project"]["optional-dependencies"]["$(@F)"])
 	touch $@
 
-.venv/test .venv/lint: .venv/ready
+.venv/test .venv/lint .venv/bench: .venv/ready
 	$(BIN)/pip install --quiet --group $(@F)
 	touch $@
 

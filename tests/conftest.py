@@ -7,7 +7,7 @@ import torch
 
 from instep._base.native import core
 from instep._runtime import platforms
-from support import IS_CPU, skip_if_short_of_devices
+from support import IS_CPU, compiling, skip_if_short_of_devices
 
 
 def pytest_configure(config):
@@ -49,6 +49,13 @@ pytest_runtest_setup = pytest_runtest_call
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["never", "always"] if IS_CPU else ["always"], ids=lambda x: f"compile {x}")
+def either_way(request):
+    """Left to itself, the CPU compiles few of a test's steps."""
+    with compiling(request.param):
+        yield
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ import warnings
 from instep._base.native import core
 from opinfo_checks import CHECKS, ENTRIES, KNOWN_FAILURES, Verdict, check_entry, prepare
 
-KINDS = ("compiled", "falls back", "raises", "wrong", "crashes")
+KINDS = ("on the device", "falls back", "raises", "wrong", "crashes")
 # For one entry. One that hangs counts as a crash.
 DEADLINE_SECONDS = 900
 
@@ -57,10 +57,10 @@ def print_table(results, checks):
         column = [found[check] for found in results if found[check]]
         counts = collections.Counter(verdict.kind for verdict in column)
         if total := len(column):
-            passed = counts["compiled"] + counts["falls back"]
+            passed = counts["on the device"] + counts["falls back"]
             cells = [check, total, *(counts[kind] for kind in KINDS)]
             cells.append(sum(not verdict.has_values for verdict in column))
-            cells += [f"{passed / total:.1%}", f"{counts['compiled'] / total:.1%}"]
+            cells += [f"{passed / total:.1%}", f"{counts['on the device'] / total:.1%}"]
             print(f"| {' | '.join(map(str, cells))} |")
 
 
@@ -80,7 +80,7 @@ def main():
     for name, found in verdicts(names, checks, options):
         results[name] = found
         for check, verdict in found.items():
-            if verdict and verdict.kind != "compiled":
+            if verdict and verdict.kind != "on the device":
                 is_known = verdict.kind == "raises" and name in KNOWN_FAILURES
                 surprises += verdict.kind != "falls back" and not is_known
                 detail = KNOWN_FAILURES[name] if is_known else verdict.detail

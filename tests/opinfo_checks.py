@@ -1,4 +1,7 @@
-"""Compares one entry of PyTorch's operator database on the device and on the CPU."""
+"""Compares one entry of PyTorch's operator database on the device and on the CPU.
+
+The device runs it compiled and interpreted, and the two must give the same bits.
+"""
 
 import functools
 import random
@@ -11,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import instep
 from instep._base.native import core
-from support import counting
+from support import assert_same_bits, compiling, counting
 
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 
@@ -217,7 +220,7 @@ def check_error(entry, call, arguments):
     # A stray index raises IndexError, whatever the op.
     is_stray_index = isinstance(actual, IndexError) and ": index " in str(actual)
     if is_stray_index or isinstance(actual, type(expected)):
-        return Verdict("compiled")
+        return Verdict("on the device")
     return Verdict("wrong", f"{type(actual).__name__} in place of {expected!r}"[:300])
 
 
@@ -233,25 +236,40 @@ def check_entry(name, check, most=None):
         found = [check_error(entry, call, arguments) for arguments in calls.values()]
         return max(filter(None, found), key=lambda each: each.kind == "wrong", default=None)
 
-    # All samples are recorded before any is read, so that they share one program.
-    runs = []
+    expectations = {}
+    for i, arguments in calls.items():
+        state = torch.get_rng_state()
+        expected = attempt(lambda a=arguments: call(entry, *moved(entry, a, "cpu")))
+        if not isinstance(expected, Exception):
+            expectations[i] = expected, not torch.equal(state, torch.get_rng_state())
+
+    def on_device(when):
+        """All samples are recorded before any is read, so that they share one program."""
+        torch.manual_seed(0)
+        with compiling(when):
+            made = [
+                attempt(lambda i=i: call(entry, *moved(entry, calls[i], "xla")))
+                for i in expectations
+            ]
+            failure = attempt(instep.sync, True)
+            return [failure or (x if isinstance(x, Exception) else attempt(read, x)) for x in made]
+
     with counting() as counts:
-        for i, arguments in calls.items():
-            state = torch.get_rng_state()
-            expected = attempt(lambda a=arguments: call(entry, *moved(entry, a, "cpu")))
-            is_random = not torch.equal(state, torch.get_rng_state())
-            if not isinstance(expected, Exception):
-                actual = attempt(lambda a=arguments: call(entry, *moved(entry, a, "xla")))
-                runs.append((i, actual, expected, is_random))
-        failure = attempt(instep.sync, True)
-    for i, actual, expected, is_random in runs:
-        actual = failure or (actual if isinstance(actual, Exception) else attempt(read, actual))
-        if isinstance(actual, Exception):
-            return Verdict("raises", f"sample {i}: {actual!r}"[:300])
+        ways = zip(on_device("always"), on_device("never"), strict=True)
+    for (i, (expected, is_random)), both in zip(expectations.items(), ways, strict=True):
+        if errors := [x for x in both if isinstance(x, Exception)]:
+            return Verdict("raises", f"sample {i}: {errors[0]!r}"[:300])
+        what = "on the device"
         try:
-            compare(entry, actual, expected, is_random, lambda i=i: call(entry, *widened(calls[i])))
+            compare(
+                entry, both[0], expected, is_random, lambda i=i: call(entry, *widened(calls[i]))
+            )
+            what = "interpreted"
+            if not entry.name.startswith(UNINITIALIZED):
+                assert_same_bits(*reversed(both))
         except AssertionError as error:
-            return Verdict("wrong", f"sample {i}: {' '.join(str(error).split())}"[:300])
-    kind = "falls back" if counts["fallbacks"] else "compiled"
-    has_values = not entry.name.startswith(UNINITIALIZED) and not all(run[3] for run in runs)
-    return Verdict(kind, ", ".join(counts["fallbacks"]), has_values) if runs else None
+            return Verdict("wrong", f"sample {i}, {what}: {' '.join(str(error).split())}"[:300])
+    kind = "falls back" if counts["fallbacks"] else "on the device"
+    is_random = all(is_random for _, is_random in expectations.values())
+    has_values = not entry.name.startswith(UNINITIALIZED) and not is_random
+    return Verdict(kind, ", ".join(counts["fallbacks"]), has_values) if expectations else None

@@ -13,8 +13,11 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
+from torch.utils._pytree import tree_leaves
 
 import instep
+from instep._base.native import core
 from instep._launch import processes
 from instep._runtime import platforms
 
@@ -41,6 +44,28 @@ def counting():
             grown[name] = {op: count for op, count in counts.items() if count}
         else:
             grown[name] = now - before[name]
+
+
+@contextlib.contextmanager
+def compiling(when):
+    """As under INSTEP_COMPILE, with "always" or "never". The step under way ends first."""
+    instep.sync()
+    previous = core.set_compiling(getattr(core.Compiling, when.upper()))
+    try:
+        yield
+    finally:
+        core.set_compiling(previous)
+
+
+def assert_same_bits(actual, expected):
+    """But for those of a NaN."""
+    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        if isinstance(theirs, torch.Tensor):
+            ours, theirs = ours.detach().cpu(), theirs.detach().cpu()
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+            if theirs.is_floating_point() and theirs.layout == torch.strided:
+                signs = [x.signbit() & ~x.isnan() for x in (ours.float(), theirs.float())]
+                assert torch.equal(*signs), "the signs of zeros differ"
 
 
 WAYS = ("threads", "shared memory", "gloo")

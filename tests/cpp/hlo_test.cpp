@@ -2,6 +2,7 @@
 
 #include "instep/hlo/collectives.h"
 #include "instep/hlo/ops.h"
+#include "instep/hlo/syntax.h"
 
 namespace instep::hlo {
 namespace {
@@ -60,8 +61,8 @@ TEST_F(Hlo, AFunctionKeepsOnlyWhatItsResultsNeed) {
   tanh(floats({2}));
   const Function function = finish({exp(floats({3}))});
   EXPECT_EQ(function.used_parameters, std::vector{1});
-  EXPECT_EQ(function.definition.find("tanh"), std::string::npos);
-  EXPECT_NE(function.definition.find("stablehlo.exponential"), std::string::npos);
+  EXPECT_EQ(definition_of(function).find("tanh"), std::string::npos);
+  EXPECT_NE(definition_of(function).find("stablehlo.exponential"), std::string::npos);
 }
 
 }  // namespace

@@ -24,6 +24,16 @@ TEST(PagePool, SpareBlocksOfManySizesDoNotPileUp) {
   EXPECT_EQ(pool.usage().spare, 0);
 }
 
+TEST(PagePool, LendsPartOfALargerBlockAndCountsThatPart) {
+  PagePool pool;
+  void* block = pool.allocate(8 * kMebibyte);
+  pool.release(block);
+  EXPECT_EQ(pool.allocate_at_least(6 * kMebibyte), block);
+  EXPECT_EQ(pool.usage().in_use, 6 * kMebibyte);
+  pool.release(block);
+  EXPECT_EQ(pool.allocate(8 * kMebibyte), block);
+}
+
 TEST(PagePool, ReturnsNullWhenTheSystemRefuses) {
   PagePool pool;
   EXPECT_EQ(pool.allocate(size_t{1} << 60U), nullptr);

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "instep/hlo/ops.h"
+#include "instep/hlo/syntax.h"
 #include "instep/pjrt/client.h"
 #include "instep/pjrt/plugin_heap.h"
 
@@ -16,7 +17,7 @@ const Plugin& plugin() { return Plugin::load(INSTEP_CPU_PLUGIN); }
 std::string program(int64_t columns) {
   hlo::Builder builder;
   const hlo::Value x = builder.parameter({hlo::DType::kF32, {2, columns}});
-  return "func.func @main" + builder.finish({reduce_sum(2 * x + 1, {1})}).definition;
+  return "func.func @main" + definition_of(builder.finish({reduce_sum(2 * x + 1, {1})}));
 }
 
 std::array<float, 2> run(const Client& client, const Executable& executable,

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import instep
-from support import INSTEP, Job, write_script
+from support import INSTEP, Job, compiling, write_script
 
 
 def here(lines_down):
@@ -20,8 +20,7 @@ def here(lines_down):
 @pytest.fixture
 def warned():
     """Returns the words of the warnings so far."""
-    instep.sync()
-    with warnings.catch_warnings(record=True) as caught:
+    with compiling("always"), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield lambda: [str(warning.message) for warning in caught]
 
@@ -90,7 +89,7 @@ def test_a_few_sizes_and_harmless_reads_are_not_warned_of(warned):
 
 
 def test_the_profiler_shows_compilations_and_executions(tmp_path):
-    with torch.profiler.profile() as profile:
+    with compiling("always"), torch.profiler.profile() as profile:
         for _ in range(2):
             (torch.ones(3, 41, device="xla") * 2).sum().item()
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
@@ -121,11 +120,78 @@ def test_the_report_tells_of_each_replica(tmp_path):
     job = Job(*INSTEP, "run", "--report", "--replicas", 2, script).succeed()
     _, first, second = re.split(r"instep: report of replica \d", job.stderr)
     for report in first, second:
-        assert "executions: 2, with 2 collectives\n  compilations: 2\n" in report
+        assert "executions: 2, with 2 collectives\n" in report
+        assert "programs, each of which an accelerator compiles: 2\n" in report
         assert f"1 for {script}:3: aten::mul has input length 6, was 5" in report
         assert re.search(r"tracing .* compute .* collectives .* waiting .*\n  peak memory", report)
     assert "fallbacks: 0\n" in first
     assert f"fallbacks: 1\n    1 of aten::nonzero at {script}:8\n" in second
+
+
+@pytest.mark.cpu_only("only the CPU interprets")
+def test_lengths_that_cost_nothing_here_are_told_of_under_strict_alone(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import instep, torch
+        def read(x): x.cpu()
+        for length in range(5, 12):
+            read(torch.ones(length).to("xla") * 2)
+        for count in range(2, 5):
+            read(torch.stack([torch.ones(3).to("xla") for _ in range(count)]))
+        """,
+    )
+    assert Job(*INSTEP, "run", script).succeed().stderr == ""
+    said = Job(*INSTEP, "run", "--strict", script).succeed().stderr
+    assert f"An accelerator would keep compiling because of {script}:4: aten::mul" in said
+    assert "instep: an accelerator compiles 10 programs for this run\n" in said
+    assert f"6 for {script}:4: aten::mul has input length 11, was 10" in said
+    assert f"2 for {script}:6: aten::cat has 4 inputs, was 3: keep the number of" in said
+
+
+def test_a_librarys_programs_get_its_own_cure_and_the_cure_works(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import sys, instep, torch, transformers as hf
+        from torchmetrics.classification import BinaryAUROC
+        cured = len(sys.argv) > 1
+        multiple, cache = (64, "static") if cured else (None, None)
+        tokenizer = hf.AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="!")
+        model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=300))
+        rows = [{"input_ids": list(range(1, length))} for length in range(4, 12)]
+        trainer = hf.Trainer(
+            model,
+            hf.TrainingArguments(
+                "out", per_device_train_batch_size=1, per_device_eval_batch_size=1,
+                num_train_epochs=1, save_strategy="no", eval_do_concat_batches=not cured,
+            ),
+            hf.DataCollatorForLanguageModeling(tokenizer, False, pad_to_multiple_of=multiple),
+            rows,
+            compute_metrics=lambda _: {},
+        )
+        trainer.train()
+        trainer.evaluate(rows)
+        prompt = torch.ones(1, 4, dtype=torch.long).to("xla")
+        model.eval().generate(prompt, max_new_tokens=9, cache_implementation=cache)
+        area = BinaryAUROC(thresholds=9 if cured else None).to("xla")
+        for _ in range(8):
+            area.update(torch.rand(4).to("xla"), torch.tensor([0, 1, 1, 0]).to("xla"))
+            area.compute().item()
+        """,
+    )
+    jobs = [
+        Job(*INSTEP, "run", "--strict", script, *args, cwd=tmp_path) for args in ((), ("cure",))
+    ]
+    said, cured = (job.succeed().stderr for job in jobs)
+    for cause in (
+        ":18, in Trainer.train: aten::embedding has input length .*pad_to_multiple_of=",
+        ":19, in Trainer's evaluation: .*eval_do_concat_batches=False",
+        ':21, in generate: .*cache_implementation="static"',
+        ", in torchmetrics: .*thresholds=",
+    ):
+        assert re.search(f"would keep compiling because of .*{cause}", said)
+    assert "would keep compiling" not in cured
 
 
 def test_the_report_covers_spawned_replicas_and_a_script_that_raises(tmp_path):

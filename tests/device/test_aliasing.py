@@ -58,7 +58,7 @@ def random_program(seed, device):
 
 @pytest.mark.parametrize("host_bytes", [-1, 1 << 18], ids=["device", "host"])
 @pytest.mark.parametrize("seed", range(12))
-def test_random_programs_of_views_and_writes(seed, host_bytes, all_on_device):
+def test_random_programs_of_views_and_writes(seed, host_bytes, all_on_device, either_way):
     instep._C.set_host_bytes(host_bytes)
     with counting() as counts:
         actual = random_program(seed, "xla")
@@ -119,7 +119,7 @@ def restless_program(seed, device):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_random_programs_of_resizing_setting_and_promotion(seed, all_on_device):
+def test_random_programs_of_resizing_setting_and_promotion(seed, all_on_device, either_way):
     instep._C.set_host_bytes(-1 if seed % 2 else 1 << 18)
     actual, errors = restless_program(seed, "xla")
     expected, expected_errors = restless_program(seed, "cpu")

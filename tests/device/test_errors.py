@@ -77,6 +77,7 @@ def computed(indices):
     return (indices.to("xla").float() * 1).long()
 
 
+@pytest.mark.usefixtures("either_way")
 def test_weights_that_a_computed_index_reached_raise_until_they_are_loaded():
     table = nn.Embedding(4, 2).to("xla")
     optimizer, saved = sgd(table.parameters()), weights_of(table)
@@ -184,6 +185,7 @@ def test_settings_and_statuses_as_people_write_them(tmp_path):
         sys.exit(True)
     """
     environment = {"INSTEP_TIMEOUT": "inf", "INSTEP_CACHE": "~/c", "HOME": str(tmp_path / "home")}
+    environment["INSTEP_COMPILE"] = "always"
     command = *INSTEP, "run", "--replicas", 2, write_script(tmp_path, source)
     job = Job(*command, env=environment, cwd=tmp_path).finish()
     assert (job.status, job.stdout.count("2.0")) == (1, 2)

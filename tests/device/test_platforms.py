@@ -95,6 +95,16 @@ def test_replicas_that_differ_meet_in_one_program(results):
     assert replicas == [pytest.approx([math.sin(1) + math.cos(1)] * 3)] * 2
 
 
+def test_a_step_in_pieces_gives_eagers_values_and_names_a_bad_index(results):
+    [(values, executables, error)] = results["a_step_in_pieces"]
+    x = torch.arange(4.0)
+    for turn in range(100):
+        x = (0.2 * (x[turn % 4] + 2 * x)).cos()
+    assert values == pytest.approx(x.tolist(), abs=1e-4)
+    assert executables > 1
+    assert "index 4 is out of range" in error
+
+
 def test_a_replica_that_is_stuck_in_its_device_raises_the_peers_error(results):
     [errors] = results["a_peer_that_fails_inside_a_program"]
     for error in errors:

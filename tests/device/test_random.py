@@ -34,6 +34,7 @@ def test_a_generator_has_its_own_stream():
 
 
 @pytest.mark.parametrize("kernels", [True, False], ids=["kernel", "stablehlo"])
+@pytest.mark.usefixtures("either_way")
 def test_distributions(kernels):
     count, previous = 200_000, core.set_cpu_kernels(kernels)
     try:

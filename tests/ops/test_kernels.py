@@ -13,6 +13,7 @@ from instep._base.native import core
 from support import Job, counting
 
 pytestmark = [
+    pytest.mark.usefixtures("either_way"),
     pytest.mark.usefixtures("all_on_device"),
     pytest.mark.cpu_only("it tests the CPU's kernels"),
 ]
@@ -205,7 +206,7 @@ def test_products_of_every_layout_and_remainder():
         (F.linear, *randn((40, 801), (530, 801))),
         (lambda c, a, b: torch.addmm(c, a.T, b.T), *randn((33, 1), (19, 33), (50, 19))),
         (lambda a, b: a[1:, ::2] @ b[::3, 2::2], *randn((20, 30), (45, 70))),
-        (lambda a, b: a.expand(9, 17) @ b.expand(17, 20), *randn((17,), (17, 1))),
+        (lambda a, b: a.expand(9, 17) @ b.expand(17, 21), *randn((17,), (17, 1))),
         (torch.baddbmm, *randn((3, 1, 90), (3, 100, 130), (3, 130, 90))),
         (torch.mm, *randn((16, 1), (1, 16))),
         (F.linear, *randn((2, 3, 5, 9), (11, 9), (11,))),

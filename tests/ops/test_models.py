@@ -117,6 +117,7 @@ def assert_gradients_match(model, eager):
 
 
 @pytest.mark.parametrize("build", [bert, t5, llama, vit, resnet, lstm, unet])
+@pytest.mark.usefixtures("either_way")
 def test_a_model_matches_eager_and_settles(build):
     eager, draw = build()
     model = copy.deepcopy(eager.train()).to("xla")

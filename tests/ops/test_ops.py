@@ -10,7 +10,7 @@ import instep
 from instep._base.native import core
 from support import counting
 
-pytestmark = pytest.mark.usefixtures("all_on_device")
+pytestmark = pytest.mark.usefixtures("all_on_device", "either_way")
 
 
 def on(x, values, dtype=None):

@@ -65,6 +65,7 @@ def check(kind, **options):
 
 
 @pytest.mark.parametrize("kind", DENSE, ids=lambda kind: kind.__name__)
+@pytest.mark.usefixtures("either_way")
 def test_an_optimizer_matches_eager(kind):
     check(kind, **({"max_iter": 2, "history_size": 2} if kind is torch.optim.LBFGS else {}))
     if "foreach" in inspect.signature(kind).parameters:
@@ -72,12 +73,14 @@ def test_an_optimizer_matches_eager(kind):
 
 
 @pytest.mark.parametrize("kind", FUSED, ids=lambda kind: kind.__name__)
+@pytest.mark.usefixtures("either_way")
 def test_a_fused_optimizer_matches_eager(kind):
     check(kind, fused=True, **FUSED[kind])
     check(kind, fused=True, lr=torch.tensor([0.05]))
 
 
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.usefixtures("either_way")
 def test_a_gradient_scaler_skips_the_step_that_overflows(fused):
     scalers = {device: torch.amp.GradScaler(device, growth_interval=2) for device in ("xla", "cpu")}
     actual, counts = train("xla", torch.optim.AdamW, scalers["xla"], fused=fused)

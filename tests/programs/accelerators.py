@@ -64,6 +64,21 @@ def replicas_that_differ():
     return on_each(work, "differ")
 
 
+def a_step_in_pieces():
+    def chain(bad_turn):
+        x = torch.arange(4.0).to("xla")
+        for turn in range(100):
+            index = (x * 0).long() + (4 if turn == bad_turn else turn % 4)
+            x = instep.all_reduce(0.1 * (x[index] + 2 * x)).cos()
+        return x.tolist()
+
+    def work():
+        return chain(None), instep.metrics()["executables"], error_of(lambda: chain(70))
+
+    error_of(lambda: on_each(work, "pieces"))  # The bad index ends the job.
+    return pickle.loads((folder() / "pieces-0").read_bytes())
+
+
 def a_peer_that_fails_inside_a_program():
     def work():
         os.environ["MOCK_FAULT"] = "lost chip"
@@ -96,4 +111,4 @@ def after_the_device_has_started():
 if __name__ == "__main__":
     cases = [gpus, gpus_again, one_replica_alone_uses_its_device, replicas_that_differ]
     cases += [a_peer_that_fails_inside_a_program, a_plugin_that_does_not_join_processes]
-    record([*cases, tpus, after_the_device_has_started], 0)
+    record([*cases, a_step_in_pieces, tpus, after_the_device_has_started], 0)

@@ -92,6 +92,7 @@ def test_nested_optimizers_end_one_step():
 
 
 @pytest.mark.cpu_only("it counts the pages of the CPU's buffers")
+@pytest.mark.usefixtures("either_way")
 def test_accumulation_keeps_the_memory_and_programs_of_one_micro_batch():
     model, x = mlp(64).to("xla"), torch.randn(4096, 64).to("xla")
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -114,6 +115,7 @@ def test_accumulation_keeps_the_memory_and_programs_of_one_micro_batch():
     assert compilations == 0
 
 
+@pytest.mark.usefixtures("either_way")
 def test_memory_is_flat_over_500_steps():
     model = nn.Sequential(nn.Embedding(500, 64), nn.Dropout(), nn.Linear(64, 500)).to("xla")
     optimizer, samples = torch.optim.AdamW(model.parameters()), {}
@@ -130,6 +132,7 @@ def test_memory_is_flat_over_500_steps():
     assert samples[550][0] - samples[50][0] < 4 << 20
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_chain_of_100_000_ops_is_cut_into_a_few_programs_that_repeat():
     def run(x):
         for _ in range(50_000):
@@ -144,6 +147,7 @@ def test_a_chain_of_100_000_ops_is_cut_into_a_few_programs_that_repeat():
     assert counts["compilations"] <= 2
 
 
+@pytest.mark.usefixtures("either_way")
 def test_ops_that_feed_each_other_crosswise_match_eager():
     """XLA would copy each into all of its readers, and compile for minutes."""
 
@@ -157,6 +161,7 @@ def test_ops_that_feed_each_other_crosswise_match_eager():
 
 
 @pytest.mark.parametrize("names", ["exp tanh log rsqrt sigmoid sin cos expm1 atan", "erf", "tan"])
+@pytest.mark.usefixtures("either_way")
 def test_bits_are_the_same_in_a_step_that_repeats_its_ops(names):
     """Such a step is compiled by other emitters."""
     x = y = torch.rand(999).to("xla")
@@ -167,6 +172,7 @@ def test_bits_are_the_same_in_a_step_that_repeats_its_ops(names):
 
 
 @pytest.mark.parametrize("kind", ["AdamW", "RMSprop", "NAdam", "Adadelta", "SGD"])
+@pytest.mark.usefixtures("either_way")
 def test_bits_are_the_same_in_a_step_that_overwrites_much(kind):
     """Such a step is compiled by other emitters."""
     start, *grads = torch.randn(4, 1 << 21)
@@ -230,6 +236,7 @@ def test_a_loop_that_never_syncs_has_bounded_memory():
 
 
 @pytest.mark.cpu_only("it counts the pages of the CPU's buffers")
+@pytest.mark.usefixtures("either_way")
 def test_dropped_gradients_are_freed_before_the_next_step_runs():
     model, x = mlp(2048).to("xla"), torch.randn(64, 2048).to("xla")
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -301,6 +308,7 @@ def test_the_disk_cache_serves_another_process_and_survives_a_cut_file(tmp_path)
         tmp_path, "import instep, torch; print((torch.ones(3, device='xla') * 2).sum().item())"
     )
     environment = {"INSTEP_CACHE": str(tmp_path / "cache"), "INSTEP_DUMP": str(tmp_path / "dump")}
+    environment["INSTEP_COMPILE"] = "always"
 
     def run():
         assert Job(sys.executable, script, env=environment).succeed().stdout == "6.0\n"

@@ -9,6 +9,7 @@ import warnings
 
 import torch
 
+from instep._base.activities import current_activity
 from instep._base.native import core
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
@@ -54,4 +55,4 @@ def installed_package_of(path: str) -> str | None:
 
 def install() -> None:
     # Nobody can look up a line of "<string>", which is generated code or a replica's start-up.
-    core.install_python_host([*_LIBRARY_FOLDERS, "<string>"])
+    core.install_python_host([*_LIBRARY_FOLDERS, "<string>"], current_activity)

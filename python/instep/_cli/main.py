@@ -48,7 +48,7 @@ def _make_parser() -> argparse.ArgumentParser:
     running.add_argument(
         "--strict",
         action="store_true",
-        help="raise if replicas differ in a way that could hang a TPU (always so off the CPU)",
+        help="raise where replicas could hang a TPU, and say what it would compile",
     )
     running.add_argument(
         "--report", action="store_true", help="end with where the time went, and why"

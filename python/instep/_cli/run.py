@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 
+from instep._base.native import core
 from instep._base.pickling import pack, unpack
 from instep._launch import processes, report
 from instep._launch.function import check_job
@@ -25,20 +26,24 @@ def run(options: argparse.Namespace) -> int:
         )
     if options.strict:
         os.environ["INSTEP_STRICT"] = "1"
-    work = pack(functools.partial(_replica, options.script, options.args, options.report), "xla")
+    work = pack(
+        functools.partial(_replica, options.script, options.args, options.report, options.strict),
+        "xla",
+    )
     outcomes = processes.run(work, count, platform, role="script")
     raise_first_cause(outcomes)
-    if options.report:
-        summaries = [unpack(each.result) for each in outcomes if each and each.result]
-        print(report.describe(summaries), file=sys.stderr)
+    summaries = [unpack(each.result) for each in outcomes if each and each.result]
+    if summaries := [summary for summary in summaries if summary]:
+        describe = report.describe if options.report else report.describe_programs
+        print(describe(summaries), file=sys.stderr)
     return 0
 
 
-def _replica(path: str, args: list[str], reports: bool) -> report.Summary | None:
+def _replica(path: str, args: list[str], reports: bool, is_strict: bool) -> report.Summary | None:
     offer_torch_xla()
     if not reports:
         run_script(path, args)
-        return None
+        return report.Summary.take() if is_strict and core.is_started() else None
     with report.of_script():
         run_script(path, args)
     return report.Summary.take()

@@ -1,4 +1,4 @@
-"""The summary with which `instep run --report` ends."""
+"""The summaries with which `instep run --report` and `--strict` end."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ class Summary:
     """What one replica's device did."""
 
     metrics: dict[str, Any]
-    # How many programs each line is to blame for, and what was new about the last.
+    # How many programs are new in one way at one line, and that way, with its cure.
     causes: list[tuple[int, str, str]]
     # How often each op ran on the CPU, by "op at line".
     fallbacks: dict[str, int]
@@ -33,6 +33,13 @@ class Summary:
             core.metrics(), core.compilation_causes(), core.fallback_lines(), core.differences()
         )
 
+    def cause_lines(self) -> list[str]:
+        causes = sorted(self.causes, key=lambda cause: (-cause[0], cause[1:]))
+        lines = [f"{count} for {line}: {what}" for count, line, what in causes[:_MOST_CAUSES]]
+        if rest := causes[_MOST_CAUSES:]:
+            lines.append(f"{sum(cause[0] for cause in rest)} for {len(rest)} other causes")
+        return lines
+
     def lines(self) -> list[str]:
         counts = self.metrics
         collectives = counts["collective_seconds"]
@@ -43,16 +50,11 @@ class Summary:
             "collectives": collectives,
             "waiting": counts["wait_seconds"],
         }
-        causes = sorted(self.causes, key=lambda cause: -cause[0])
-        lines = [
-            f"executions: {counts['executions']}, with {counts['collectives']} collectives",
-            f"compilations: {counts['compilations']}",
-            *(f"  {count} for {line}: {what}" for count, line, what in causes[:_MOST_CAUSES]),
-        ]
-        if rest := causes[_MOST_CAUSES:]:
-            lines.append(f"  {sum(cause[0] for cause in rest)} for {len(rest)} other lines")
         return [
-            *lines,
+            f"executions: {counts['executions']}, with {counts['collectives']} collectives",
+            f"interpreted: {counts['interpretations']} of them",
+            f"programs, each of which an accelerator compiles: {counts['compilations']}",
+            *(f"  {line}" for line in self.cause_lines()),
             f"fallbacks: {sum(counts['fallbacks'].values())}",
             *(f"  {count} of {op}" for op, count in self.fallbacks.items()),
             *(f"steps cut: {count}, as {what}" for what, count in self.differences.items()),
@@ -65,10 +67,19 @@ def describe(summaries: Sequence[Summary]) -> str:
     return "\n".join(_titled(f"replica {i}", summary) for i, summary in enumerate(summaries))
 
 
+def describe_programs(summaries: Sequence[Summary]) -> str:
+    """Those of the replica that has the most."""
+    busiest = max(summaries, key=lambda summary: summary.metrics["compilations"])
+    count = busiest.metrics["compilations"]
+    title = f"instep: an accelerator compiles {count} program{'s' * (count != 1)} for this run"
+    return "\n  ".join([title, *busiest.cause_lines()])
+
+
 @contextlib.contextmanager
 def of_script() -> Iterator[None]:
     """Asks for the reports of the replicas that a script starts, and prints its own if it fails."""
     os.environ[_WANTED] = "1"
+    core.explain_all_programs()
     try:
         yield
     except BaseException:
@@ -83,6 +94,7 @@ def of_spawned_replica() -> Iterator[None]:
     if _WANTED not in os.environ:
         yield
         return
+    core.explain_all_programs()
     try:
         yield
         core.wait()

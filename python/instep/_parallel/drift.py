@@ -1,5 +1,6 @@
 """When and what a parallel model's replicas compare, which catches drift of any cause."""
 
+import gc
 from collections.abc import Hashable, Iterator
 
 from instep._parallel.models import Spread, named_saved_buffers, spreads
@@ -41,10 +42,14 @@ def check_after_epoch() -> None:
     """For models that are updated by hand. Every replica calls it."""
     if job.world_size() == 1:
         return
-    subjects: list[Subject] = []
     for spread in spreads():
         if spread.unwatched_epochs is not None:
             spread.unwatched_epochs += 1
-            if is_due(spread.unwatched_epochs):
-                subjects += weights_of(spread, spread.number)
+
+    def due() -> list[Spread]:
+        return [x for x in spreads() if x.unwatched_epochs and is_due(x.unwatched_epochs)]
+
+    if due():
+        gc.collect()  # The replicas must agree, whichever of them still holds garbage.
+    subjects = [each for x in due() for each in weights_of(x, x.number)]
     check(subjects, "after an epoch")

@@ -36,7 +36,7 @@ class Spread:
         self.number = 0 if is_copy else core.next_serial()
         self.mark = vars(model)[_MARK]
         self.revision = revision()
-        self.device_index = core.current_index()
+        self.membership = job.membership()
         # By their ids, which they keep from being given to others.
         self.parameters: dict[int, Tensor] = {}
         # Those outside it that share its optimizer.
@@ -141,7 +141,7 @@ def spreads() -> list[Spread]:
     """This replica's, in the order of their making."""
     with _lock:
         found = dict.fromkeys(_spreads.values())
-    return [each for each in found if each.device_index == core.current_index()]
+    return [each for each in found if each.membership == job.membership()]
 
 
 def spreads_of(parameters: Iterable[Tensor]) -> list[Spread]:

@@ -86,7 +86,7 @@ def number_own_device(original: Any, *args: Any, **kwargs: Any) -> None:
 
 def _free_whole_weights(parts: Iterable[Tensor]) -> None:
     """Until the step ends, a part holds the whole tensor that it is to be cut from."""
-    if any(each.is_xla for each in parts):
+    if any(each.is_xla for each in parts):  # type: ignore[attr-defined]
         core.sync(False)
 
 

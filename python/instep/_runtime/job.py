@@ -75,6 +75,11 @@ def memory_limit() -> int:
     return int((core.describe_client() or {}).get("memory_limit") or host)
 
 
+def membership() -> tuple[int, int]:
+    """Equal for what one replica made in one job. Launches of threads reuse the devices."""
+    return core.current_index(), core.job_number() if is_thread_replica() else 0
+
+
 def is_thread_replica() -> bool:
     return core.current_index() != 0
 

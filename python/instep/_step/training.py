@@ -45,7 +45,7 @@ class Training:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)
-        self._device_index = core.current_index()
+        self._membership = job.membership()
         self._steps = self._checked_steps = 0
         # The models' revision at its latest step, or -1 once that has been checked.
         self._stepped_at = -1
@@ -173,7 +173,7 @@ _lock = threading.RLock()
 
 def _own_trainings() -> list[Training]:
     with _lock:
-        return [x for x in _trainings.values() if x._device_index == core.current_index()]
+        return [x for x in _trainings.values() if x._membership == job.membership()]
 
 
 def _has_untrained_model() -> bool:

@@ -6,6 +6,7 @@
 #include <c10/util/Exception.h>
 
 #include "instep/advice/difference.h"
+#include "instep/advice/strict.h"
 
 namespace instep::advice {
 namespace {
@@ -22,17 +23,26 @@ void push_bounded(std::deque<T>& items, T item, size_t most) {
   if (items.size() > most) items.pop_front();
 }
 
-// Stands for one kind of difference at one line, whatever its numbers. A framework's start-up,
-// validation and logging all happen at the line that calls it, but each differs in its own way.
-Line cause_at(Line line, std::string description) {
+std::string without_numbers(std::string description) {
   std::erase_if(description, [](char each) { return each >= '0' && each <= '9'; });
-  return intern_line(text(*line, ": ", description));
+  return description;
 }
+
+std::atomic<bool> is_asked = false;
 
 }  // namespace
 
+void Advisor::explain_all_programs() { is_asked = true; }
+
+Advisor::Advisor(bool compiles_all)
+    : is_strict_(is_strict_by_environment()), compiles_new_programs_(compiles_all) {}
+
+bool Advisor::explains() const { return is_strict_ || compiles_new_programs_ || is_asked; }
+
 void Advisor::note_step(const graph::Step& step, uint64_t ticket, graph::Ending ending,
                         bool is_new) {
+  if (is_new && !step.is_interpreted) compiles_new_programs_ = true;
+  is_new &= explains();
   known_steps_ = is_new ? 0 : std::min(known_steps_ + 1, kStepsToSettle);
   const std::scoped_lock lock(mutex_);
   if (!reads_.empty()) {
@@ -42,7 +52,10 @@ void Advisor::note_step(const graph::Step& step, uint64_t ticket, graph::Ending 
     }
   }
   if (ending == graph::Ending::kRead) push_bounded(reads_, {.ticket = ticket}, kReadsKept);
-  if (is_new) new_programs_.push_back({.program = step.program, .ending = ending});
+  if (is_new)
+    new_programs_.push_back(
+        {.program = step.program, .ending = ending, .is_compiled = !step.is_interpreted});
+  if (is_new) has_new_programs_ = true;
   if (is_new || ending == graph::Ending::kRead) has_notes_ = true;
 }
 
@@ -85,16 +98,23 @@ void Advisor::excuse_reads(Line line) {
 void Advisor::advise() {
   if (!has_notes_.exchange(false)) return;
   const Line here = host().user_line();
+  const Activity activity = has_new_programs_.exchange(false) ? host().activity() : Activity{};
   std::unique_lock lock(mutex_);
   if (!reads_.empty() && !reads_.back().line) reads_.back().line = here;
   std::vector<std::string> warnings = std::exchange(warnings_, {});
-  for (const NewProgram& made : std::exchange(new_programs_, {})) explain(made, here, warnings);
+  for (const NewProgram& made : std::exchange(new_programs_, {}))
+    explain(made, here, activity, warnings);
   lock.unlock();
   for (const std::string& warning : warnings) TORCH_WARN(warning);
 }
 
-void Advisor::explain(const NewProgram& made, Line end, std::vector<std::string>& warnings) {
-  auto& earlier = programs_[end];
+void Advisor::explain(const NewProgram& made, Line end, const Activity& activity,
+                      std::vector<std::string>& warnings) {
+  // A framework trains and evaluates at the one line that calls it.
+  const auto placed = [&](Line line) {
+    return activity.name.empty() ? line : intern_line(text(*line, ", in ", activity.name));
+  };
+  auto& earlier = programs_[placed(end)];
   Difference nearest{.description = text("a new step of ", made.program->calls.size(), " ops")};
   for (const auto& program : earlier) {
     Difference candidate = difference(*made.program, *program);
@@ -105,19 +125,20 @@ void Advisor::explain(const NewProgram& made, Line end, std::vector<std::string>
       !earlier.empty() && (nearest.has_same_ops || made.ending != graph::Ending::kOwnAccord);
   push_bounded(earlier, made.program, kProgramsKept);
 
-  const Line line = nearest.line ? nearest.line : end;
-  Blame& blame = blames_[line];
-  blame.cause = {.count = blame.cause.count + 1, .description = nearest.description};
+  const Line line = placed(nearest.line ? nearest.line : end);
+  Blame& blame = blames_[{line, without_numbers(nearest.description)}];
+  blame.cause = {.count = blame.cause.count + 1, .line = line, .description = nearest.description};
   if (!is_repeat) return;
-  push_bounded(recompilations_, text(*line, ": ", nearest.description, ": ", nearest.cure),
-               kRecompilationsKept);
+  const bool library_has_cure = nearest.is_in_shapes && !activity.cure.empty();
+  blame.cause.description += ": " + (library_has_cure ? activity.cure : nearest.cure);
+  push_bounded(recompilations_, text(*line, ": ", blame.cause.description), kRecompilationsKept);
+  if (!made.is_compiled && !is_strict_) return;
   push_bounded(lately_blamed_, line, kRepeatsToWarn);
-  const int64_t repeats = ++blames_[cause_at(line, nearest.description)].repeats;
-  if (repeats < kRepeatsToWarn || blame.is_told) return;
+  if (++blame.repeats < kRepeatsToWarn || told_.contains(line)) return;
   // A loop that has several steps in each turn gets one warning.
-  for (const Line each : lately_blamed_) blames_[each].is_told = true;
-  warnings.push_back(
-      text("The xla device keeps compiling because of ", recompilations_.back(), "."));
+  told_.insert(lately_blamed_.begin(), lately_blamed_.end());
+  warnings.push_back(text(made.is_compiled ? "The xla device keeps" : "An accelerator would keep",
+                          " compiling because of ", recompilations_.back(), "."));
 }
 
 std::vector<std::string> Advisor::recompilations() {
@@ -126,13 +147,11 @@ std::vector<std::string> Advisor::recompilations() {
   return {recompilations_.begin(), recompilations_.end()};
 }
 
-std::map<std::string, Advisor::Cause> Advisor::causes() {
+std::vector<Advisor::Cause> Advisor::causes() {
   advise();
   const std::scoped_lock lock(mutex_);
-  std::map<std::string, Cause> causes;
-  for (const auto& [line, blame] : blames_) {
-    if (blame.cause.count > 0) causes[*line] = blame.cause;
-  }
+  std::vector<Cause> causes;
+  for (const auto& [kind, blame] : blames_) causes.push_back(blame.cause);
   return causes;
 }
 

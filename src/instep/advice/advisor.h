@@ -15,14 +15,23 @@ namespace instep::advice {
 // Watches one device's steps for what makes them slow, and tells the user where and why.
 class Advisor {
  public:
+  // Of the programs that are new in one way at one line.
   struct Cause {
     int64_t count = 0;
-    // Of the latest.
+    Line line = nullptr;
+    // Of the latest, with its cure.
     std::string description;
   };
 
+  // Where steps are interpreted, new programs cost little, and are explained only on request.
+  static void explain_all_programs();
+
+  explicit Advisor(bool compiles_all);
+
   // Whether ops should note their lines. That takes time, so they do only while things are new.
-  bool wants_lines() const { return known_steps_.load(std::memory_order_relaxed) < kStepsToSettle; }
+  bool wants_lines() const {
+    return known_steps_.load(std::memory_order_relaxed) < kStepsToSettle && explains();
+  }
   void expect_change() { known_steps_ = 0; }
 
   // These three only take notes, so the recording lock may be held.
@@ -35,8 +44,7 @@ class Advisor {
   // For a line whose reads are explained by another warning.
   void excuse_reads(Line line);
 
-  // Why programs were compiled, by the line that is to blame.
-  std::map<std::string, Cause> causes();
+  std::vector<Cause> causes();
   // The latest compilations of a step that had been compiled before, each with its cause and cure.
   std::vector<std::string> recompilations();
   // How often each was noted.
@@ -48,6 +56,7 @@ class Advisor {
   struct NewProgram {
     std::shared_ptr<const graph::Program> program;
     graph::Ending ending;
+    bool is_compiled;
   };
 
   // One that ended a step, since the last sync.
@@ -61,19 +70,25 @@ class Advisor {
   struct Blame {
     Cause cause;
     int64_t repeats = 0;
-    bool is_told = false;
   };
 
-  void explain(const NewProgram& made, Line end, std::vector<std::string>& warnings);
+  bool explains() const;
+  void explain(const NewProgram& made, Line end, const Activity& activity,
+               std::vector<std::string>& warnings);
 
+  bool is_strict_;
+  std::atomic<bool> compiles_new_programs_;
   std::atomic<int> known_steps_ = 0;
   std::atomic<bool> has_notes_ = false;
+  std::atomic<bool> has_new_programs_ = false;
   std::mutex mutex_;
 
   std::vector<NewProgram> new_programs_;
-  // The latest that were compiled, by the line at which they ended.
+  // The latest, by the line at which they ended.
   std::map<Line, std::deque<std::shared_ptr<const graph::Program>>> programs_;
-  std::map<Line, Blame> blames_;
+  // By line, and by the words of the difference without their numbers.
+  std::map<std::pair<Line, std::string>, Blame> blames_;
+  std::set<Line> told_;
   std::deque<Line> lately_blamed_;
   std::deque<std::string> recompilations_;
 

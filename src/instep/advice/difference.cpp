@@ -24,7 +24,8 @@ std::optional<Difference> in_types(std::string_view role, const std::vector<hlo:
                                    const std::vector<hlo::Type>& earlier) {
   if (types.size() != earlier.size()) {
     return Difference{.description = text(types.size(), " ", role, "s, was ", earlier.size()),
-                      .cure = "keep the number of tensors the same"};
+                      .cure = "keep the number of tensors the same",
+                      .is_in_shapes = true};
   }
   const auto [now, before] = std::ranges::mismatch(types, earlier);
   if (now == types.end()) return std::nullopt;
@@ -34,7 +35,8 @@ std::optional<Difference> in_types(std::string_view role, const std::vector<hlo:
     const auto [length, was] = std::ranges::mismatch(now->shape, before->shape);
     found.description = text(role, " length ", *length, ", was ", *was, " (dim ",
                              length - now->shape.begin(), " of ", describe(*now), ")");
-    found.cure = "pad to a few sizes";
+    found.cure = role == "input" ? "pad to a few sizes" : "keep it to a few sizes";
+    found.is_in_shapes = true;
   }
   return found;
 }

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 namespace instep {
 
@@ -28,7 +30,14 @@ std::string join(const Range& items, std::string_view separator, Format format) 
 
 template <class Range>
 std::string join(const Range& items, std::string_view separator = ", ") {
-  return join(items, separator, [](const auto& item) { return text(item); });
+  return join(items, separator, []<class Item>(const Item& item) {
+    // Shapes are joined for every rule that is checked, and a stream is slow to make.
+    if constexpr (std::is_same_v<Item, int64_t>) {
+      return std::to_string(item);
+    } else {
+      return text(item);
+    }
+  });
 }
 
 }  // namespace instep

@@ -14,7 +14,7 @@ auto unlocked(Function&& function) {
 
 // Makes the core report Python's lines and obey Python's signals. Code under the `libraries`
 // folders is not the user's.
-void install_python_host(std::vector<std::string> libraries);
+void install_python_host(std::vector<std::string> libraries, pybind11::function activity);
 
 // The replicas that are there in this process's rehearsal. Empty outside one.
 std::vector<int>& rehearsal_cast();

@@ -35,6 +35,7 @@ void bind_replicas(py::module_& module) {
   module.def("has_joined", [] { return Replica::current().has_peers(); });
   module.def("ordinal", [] { return Replica::current().ordinal(); });
   module.def("world_size", [] { return Replica::current().size(); });
+  module.def("job_number", [] { return Replica::current().job_number(); });
   module.def("next_serial", [] { return Replica::current().next_serial(); });
   module.def("finish", unlocked([] { Replica::current().finish(); }));
   module.def("abandon", unlocked([](c10::DeviceIndex index, const std::string& reason) {

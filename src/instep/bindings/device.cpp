@@ -31,9 +31,11 @@ py::dict metrics() {
   using namespace py::literals;
   return py::dict(
       "compilations"_a = counts.compilations.load(), "executions"_a = counts.executions.load(),
-      "fallbacks"_a = fallbacks_by_op(device), "recorded_ops"_a = counts.recorded_ops.load(),
-      "lowerings"_a = counts.lowerings.load(), "collectives"_a = counts.collectives.load(),
-      "replays"_a = counts.replays.load(), "trace_seconds"_a = seconds(counts.trace_nanoseconds),
+      "executables"_a = counts.executables.load(),
+      "interpretations"_a = counts.interpretations.load(), "fallbacks"_a = fallbacks_by_op(device),
+      "recorded_ops"_a = counts.recorded_ops.load(), "lowerings"_a = counts.lowerings.load(),
+      "collectives"_a = counts.collectives.load(), "replays"_a = counts.replays.load(),
+      "trace_seconds"_a = seconds(counts.trace_nanoseconds),
       "wait_seconds"_a = seconds(counts.wait_nanoseconds),
       "collective_seconds"_a = seconds(counts.collective_nanoseconds),
       "donated_bytes"_a = counts.donated_bytes.load(),
@@ -44,8 +46,8 @@ py::dict metrics() {
 
 py::list compilation_causes() {
   py::list causes;
-  for (const auto& [line, cause] : Device::current().executor().advisor().causes()) {
-    causes.append(py::make_tuple(cause.count, line, cause.description));
+  for (const auto& cause : Device::current().executor().advisor().causes()) {
+    causes.append(py::make_tuple(cause.count, *cause.line, cause.description));
   }
   return causes;
 }
@@ -55,6 +57,7 @@ py::list compilation_causes() {
 void bind_device(py::module_& module) {
   bind_blocks(module);
   bind_platforms(module);
+  module.def("explain_all_programs", advice::Advisor::explain_all_programs);
   module.def("is_started", [] { return !forked() && !Device::all().empty(); });
   module.def("current_index", [] { return static_cast<int>(device::current_index()); });
   module.def("set_current_index", [](c10::DeviceIndex index) { device::current_index() = index; });
@@ -99,6 +102,12 @@ void bind_device(py::module_& module) {
              [](uint64_t stream) { return device::set_random_stream(-1, stream); });
   module.def("set_cpu_kernels",
              [](bool on) { return device::settings().use_cpu_kernels.exchange(on); });
+  py::enum_<runtime::Compiling>(module, "Compiling")
+      .value("WHEN_IT_PAYS", runtime::Compiling::kWhenItPays)
+      .value("ALWAYS", runtime::Compiling::kAlways)
+      .value("NEVER", runtime::Compiling::kNever);
+  module.def("set_compiling",
+             [](runtime::Compiling mode) { return runtime::compiling().exchange(mode); });
   module.def("set_host_bytes",
              [](int64_t bytes) { return device::settings().host_bytes.exchange(bytes); });
 }

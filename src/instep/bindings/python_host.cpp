@@ -12,8 +12,9 @@ namespace py = pybind11;
 
 class PythonHost final : public Host {
  public:
-  explicit PythonHost(std::vector<std::string> libraries)
+  PythonHost(std::vector<std::string> libraries, py::function activity)
       : libraries_(std::move(libraries)),
+        activity_(std::move(activity)),
         main_thread_(py::module_::import("threading")
                          .attr("main_thread")()
                          .attr("ident")
@@ -28,6 +29,13 @@ class PythonHost final : public Host {
     // Autograd's own thread has no frames. The line that called backward() is the one to name.
     if (const Line line = first_user_line(current_frames_().attr("get")(main_thread_))) return line;
     return unknown_line();
+  }
+
+  Activity activity() override {
+    if (!Py_IsInitialized()) return {};
+    const py::gil_scoped_acquire lock;
+    auto [name, cure] = activity_().cast<std::pair<std::string, std::string>>();
+    return {.name = std::move(name), .cure = std::move(cure)};
   }
 
   void wait(const std::function<bool()>& done) override {
@@ -83,6 +91,7 @@ class PythonHost final : public Host {
   }
 
   std::vector<std::string> libraries_;
+  py::function activity_;
   unsigned long main_thread_;
   py::object current_frames_;
   // Guarded by the interpreter's lock.
@@ -91,8 +100,8 @@ class PythonHost final : public Host {
 
 }  // namespace
 
-void install_python_host(std::vector<std::string> libraries) {
-  set_host(*new PythonHost(std::move(libraries)));
+void install_python_host(std::vector<std::string> libraries, py::function activity) {
+  set_host(*new PythonHost(std::move(libraries), std::move(activity)));
 }
 
 }  // namespace instep::bindings

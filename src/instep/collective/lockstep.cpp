@@ -96,7 +96,7 @@ bool Lockstep::admit(const graph::Step& step, const std::function<void()>& build
   const uint64_t digest =
       replica_.shares_client() ? reinterpret_cast<uint64_t>(step.compiled.get()) : program.digest();
   const Ballot own{digest, program.calls.size(), graph::is_lone_meeting(program),
-                   step.compiled->is_built()};
+                   step.is_interpreted || step.compiled->is_built()};
   std::vector<Ballot> ballots;
   while (true) {
     const runtime::Timeline::Span span = executor.time_collective("comparing programs");

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <set>
 
+#include "instep/advice/strict.h"
 #include "instep/collective/lockstep.h"
 #include "instep/collective/messages.h"
 
@@ -19,14 +19,6 @@ std::string words_of(const std::exception_ptr& failure) {
   } catch (const std::exception& error) {
     return error.what();
   }
-}
-
-bool is_strict_by_environment() {
-  const char* given = std::getenv("INSTEP_STRICT");
-  const std::string_view value = given ? given : "";
-  TORCH_CHECK_VALUE(value.empty() || value == "0" || value == "1", "INSTEP_STRICT is \"", value,
-                    "\". Set it to 1 or 0.");
-  return value == "1";
 }
 
 }  // namespace
@@ -45,10 +37,11 @@ Replica& Replica::of(const at::Tensor& tensor) {
 }
 
 void Replica::join(std::shared_ptr<transport::Peers> peers, bool shares_client) {
-  is_strict_ = is_strict_by_environment();
+  is_strict_ = advice::is_strict_by_environment();
   peers_ = std::move(peers);
   shares_client_ = shares_client;
   serials_ = 0;
+  ++job_number_;
   must_watch_steps_ = true;
 }
 

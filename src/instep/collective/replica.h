@@ -44,6 +44,8 @@ class Replica {
 
   // 1, 2, 3 and so on within a job, so replicas that make things in one order number them alike.
   int next_serial() { return ++serials_; }
+  // Tells this job from earlier ones on the same device.
+  int job_number() const { return job_number_; }
 
   // The sends and receives that were started but not yet run. One on `device` is about to join
   // them.
@@ -58,6 +60,7 @@ class Replica {
   bool is_strict_ = false;
   mutable std::atomic<bool> must_watch_steps_ = false;
   int serials_ = 0;
+  int job_number_ = 0;
   std::shared_ptr<Messages> deferred_;
 };
 

@@ -50,7 +50,7 @@ INSTEP_VECTORIZED void update(float* weights, float* means, float* squares, cons
 // The operands are the weights and both moments, which are also the results, then the gradients and
 // the settings.
 void adam(const Invocation& call) {
-  const auto& s = *static_cast<const Settings*>(call.operand(4).untyped_data());
+  const auto& s = *static_cast<const Settings*>(call.operand(4).data);
   const bool is_decoupled = call.attribute<int64_t>("is_decoupled") != 0;
   const auto narrow = [](double x) { return static_cast<float>(x); };
   const Coefficients coefficients{
@@ -63,12 +63,12 @@ void adam(const Invocation& call) {
       .spread_correction = narrow(1 / std::sqrt(1 - std::pow(s.beta2, s.step))),
       .epsilon = narrow(s.epsilon),
       .step_size = narrow(s.rate / (1 - std::pow(s.beta1, s.step)))};
-  const auto count = static_cast<int64_t>(call.result(0).element_count());
+  const auto count = call.result(0).count();
   // Threads take whole blocks, so that the loop's scalar tail falls on the same elements.
   constexpr int64_t kBlock = kElementsForAThread;
   call.parallel_for((count + kBlock - 1) / kBlock, 1, [&](int64_t begin, int64_t end) {
-    const auto part = [&](const xla::ffi::AnyBuffer& buffer) {
-      return static_cast<float*>(buffer.untyped_data()) + begin * kBlock;
+    const auto part = [&](const Buffer& buffer) {
+      return static_cast<float*>(buffer.data) + begin * kBlock;
     };
     update(part(call.result(0)), part(call.result(1)), part(call.result(2)), part(call.operand(3)),
            std::min(end * kBlock, count) - begin * kBlock, coefficients);

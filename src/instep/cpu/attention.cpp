@@ -23,7 +23,7 @@ struct Attention {
         key(input(1)),
         value(input(2)),
         is_causal(kernel.call.attribute<int64_t>("is_causal") != 0),
-        scale(kernel.call.attribute<double>("scale")) {
+        scale(kernel.inputs[4].item<double>()) {
     const at::Tensor& given = kernel.inputs[3];
     if (!given.defined()) return;
     std::vector<int64_t> shape = given.sizes().vec();
@@ -56,7 +56,7 @@ void attend_with_libtorch(const Attention& a) {
 }
 
 void differentiate_with_libtorch(const Attention& a) {
-  const std::array saved{a.input(4), a.input(5), a.input(6)};
+  const std::array saved{a.input(5), a.input(6), a.input(7)};
   a.kernel.call.parallel_for(a.query.size(0), 1, [&](int64_t begin, int64_t end) {
     const auto part = [&](const at::Tensor& x) { return x.slice(0, begin, end); };
     const auto& [grad, output, log_sum_exp] = saved;
@@ -134,8 +134,8 @@ void attend_tuned(const Attention& a) {
 
 void differentiate_tuned(const Attention& a) {
   const Heads heads(a);
-  const PerHead grads(a, a.input(4));
-  const at::Tensor log_sum_exp = a.kernel.inputs[6].contiguous();
+  const PerHead grads(a, a.input(5));
+  const at::Tensor log_sum_exp = a.kernel.inputs[7].contiguous();
   const std::array results{PerHead(a, a.output(0)), PerHead(a, a.output(1)),
                            PerHead(a, a.output(2))};
   // The heads that share a key go to one thread.

@@ -1,4 +1,4 @@
-// Where a compiled program meets its peers. collective/lowering.cpp emits these calls.
+// Where a program meets its peers. collective/lowering.cpp emits these calls.
 
 #include "instep/collective/quorum.h"
 #include "instep/cpu/handler.h"
@@ -8,15 +8,14 @@
 namespace instep::cpu {
 namespace {
 
-transport::Buffer buffer_of(const xla::ffi::AnyBuffer& buffer) {
-  return {dtype_of(buffer), static_cast<std::byte*>(buffer.untyped_data()),
-          static_cast<int64_t>(buffer.element_count())};
+transport::Buffer buffer_of(const Buffer& buffer) {
+  return {buffer.dtype, static_cast<std::byte*>(buffer.data), buffer.count()};
 }
 
 // The operands are a token, the replica and the line, and the inputs. The results are a token and
 // the outputs.
 void collective(const Invocation& call) {
-  const auto* site = static_cast<const int64_t*>(call.operand(1).untyped_data());
+  const auto* site = static_cast<const int64_t*>(call.operand(1).data);
   c10::SmallVector<transport::Buffer, 4> inputs;
   c10::SmallVector<transport::Buffer, 4> outputs;
   for (size_t i = 2; i < call.operand_count(); ++i) inputs.push_back(buffer_of(call.operand(i)));
@@ -41,11 +40,11 @@ void collective(const Invocation& call) {
 // Does nothing, but its token is ready only once its operands are.
 void after(const Invocation& /*call*/) {}
 
-// The operands are a token and some verdicts. graph/program.cpp emits this call.
+// The operands are a token and some verdicts. graph/printer.cpp emits this call.
 void guard(const Invocation& call) {
-  const xla::ffi::AnyBuffer verdicts = call.operand(1);
+  const Buffer& verdicts = call.operand(1);
   auto failed = graph::FailedCheck::first_among(
-      {static_cast<const int64_t*>(verdicts.untyped_data()), verdicts.element_count()});
+      {static_cast<const int64_t*>(verdicts.data), static_cast<size_t>(verdicts.count())});
   if (!failed) return;
   failed->number += call.attribute<int64_t>("first");
   throw std::runtime_error(failed->words());

@@ -1,34 +1,13 @@
 #include "instep/cpu/kernel.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/full.h>
 
 #include "instep/base/processor.h"
 #include "instep/lower/dtype.h"
 
 namespace instep::cpu {
-namespace {
 
-c10::ScalarType scalar_type_of(const xla::ffi::AnyBuffer& buffer) {
-  return lower::scalar_type_of(dtype_of(buffer));
-}
-
-// What at::from_blob gives, without its checks of options and devices. Without strides it is
-// contiguous.
-at::Tensor borrow(void* data, c10::ScalarType dtype, at::IntArrayRef sizes,
-                  at::IntArrayRef strides = {}) {
-  const size_t item = c10::elementSize(dtype);
-  const size_t bytes = strides.empty() ? c10::multiply_integers(sizes) * item
-                                       : at::detail::computeStorageNbytes(sizes, strides, item);
-  at::Tensor x = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage({}, bytes, at::DataPtr(data, at::kCPU)),
-      c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(dtype));
-  c10::TensorImpl& impl = *x.unsafeGetTensorImpl();
-  strides.empty() ? impl.set_sizes_contiguous(sizes) : impl.set_sizes_and_strides(sizes, strides);
-  return x;
-}
-
-}  // namespace
+using interpreter::borrow;
 
 Kernel::Kernel(const Invocation& invocation) : call(invocation) {
   size_t next_operand = 0;
@@ -39,20 +18,20 @@ Kernel::Kernel(const Invocation& invocation) : call(invocation) {
       views = views.subspan(1);
       continue;
     }
-    const xla::ffi::AnyBuffer buffer = call.operand(next_operand++);
-    const c10::ScalarType dtype = scalar_type_of(buffer);
-    inputs.push_back(borrow(
-        static_cast<char*>(buffer.untyped_data()) + views[1] * c10::elementSize(dtype), dtype,
-        at::IntArrayRef(views.data() + 2, rank), at::IntArrayRef(views.data() + 2 + rank, rank)));
+    const Buffer& buffer = call.operand(next_operand++);
+    const c10::ScalarType dtype = lower::scalar_type_of(buffer.dtype);
+    inputs.push_back(borrow(static_cast<char*>(buffer.data) + views[1] * c10::elementSize(dtype),
+                            dtype, at::IntArrayRef(views.data() + 2, rank),
+                            at::IntArrayRef(views.data() + 2 + rank, rank)));
     views = views.subspan(2 + 2 * rank);
   }
   // Where in memory each dimension of a result is.
   const at::IntArrayRef places = list("places");
   for (size_t i = 0; i < call.result_count(); ++i) {
-    const xla::ffi::AnyBuffer buffer = call.result(i);
-    const auto sizes = buffer.dimensions();
-    outputs.push_back(borrow(buffer.untyped_data(), scalar_type_of(buffer),
-                             at::IntArrayRef(sizes.begin(), sizes.size())));
+    const Buffer& buffer = call.result(i);
+    const auto sizes = buffer.shape;
+    outputs.push_back(borrow(buffer.data, lower::scalar_type_of(buffer.dtype),
+                             at::IntArrayRef(sizes.data(), sizes.size())));
     if (!places.empty() && sizes.size() == places.size()) outputs[i] = outputs[i].permute(places);
   }
 }

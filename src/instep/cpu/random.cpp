@@ -39,9 +39,9 @@ INSTEP_VECTORIZED void philox(uint64_t key, uint64_t counter, Block& block) {
 }
 
 void random_bits(const Invocation& call) {
-  const auto* state = static_cast<const uint64_t*>(call.operand(0).untyped_data());
-  auto* bytes = static_cast<std::byte*>(call.result(0).untyped_data());
-  const size_t size = call.result(0).size_bytes();
+  const auto* state = static_cast<const uint64_t*>(call.operand(0).data);
+  auto* bytes = static_cast<std::byte*>(call.result(0).data);
+  const size_t size = call.result(0).bytes();
   const auto blocks = static_cast<int64_t>((size + sizeof(Block) - 1) / sizeof(Block));
   call.parallel_for(blocks, /*grain=*/128, [&](int64_t begin, int64_t end) {
     Block block;

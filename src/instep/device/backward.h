@@ -1,5 +1,6 @@
 #pragma once
 
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "instep/device/device.h"
@@ -7,6 +8,11 @@
 namespace instep::device {
 
 inline bool is_in_backward() { return torch::autograd::get_current_graph_task_id() >= 0; }
+
+// Not in the callbacks at its end, where gradients are reduced.
+inline bool is_in_backward_node() {
+  return is_in_backward() && torch::autograd::get_current_node() != nullptr;
+}
 
 // For a forward pass that the device would not know by an op on a leaf parameter.
 inline void end_previous_micro_batch(Device& device) {

@@ -89,6 +89,7 @@ bool Block::append_nodes(const Tensors& inputs, std::vector<graph::ValuePtr>& va
     }
   }
   if (is_backward) device.backward_step = recording.step_count();
+  if (is_in_backward_node()) recording.trace().note_backward();
   executor.metrics().recorded_ops += std::ssize(nodes_);
   ++executor.metrics().replays;
   return has_launched;

@@ -20,11 +20,14 @@ namespace {
 using lower::Arguments;
 using lower::Plan;
 
-// A loop over ever new shapes must not hold memory for ever.
-constexpr size_t kMostFamilies = 4096;
-// Splitting a tensor gives a few fixed offsets. More, or a new one in a later step, means that the
-// offset is a variable of the user's.
-constexpr size_t kMostFixedOffsets = 8;
+// A loop over ever new shapes must not hold memory for ever. So time is counted in the plans that
+// all ops make, at about 8 KB each, and those that have not been used in two eras are dropped.
+constexpr int64_t kPlansInAnEra = 4096;
+std::atomic<int64_t> plans_made = 0;
+
+// Splitting a tensor gives a few fixed offsets, and a model has a few fixed shifts. More, or a new
+// one in a later step, means that it is a variable of the user's.
+constexpr size_t kMostFixedValues = 8;
 
 // Below this, a program of its own costs a checkpoint more than its memory is worth.
 constexpr int64_t kBytesWorthRecomputing = int64_t{1} << 20U;
@@ -149,6 +152,7 @@ Outputs append(const std::shared_ptr<const Plan>& shared_plan, const Arguments& 
       numbers.push_back(number_from(source, arguments, drawn));
     results = trace.append(plan.fragment, arrays, numbers, line,
                            plan.descent.of(arrays, is_in_backward()));
+    if (is_in_backward_node()) trace.note_backward();
     if (BlockRecorder* recorder = BlockRecorder::current()) {
       recorder->note(shared_plan, arguments, arrays, numbers, results, line);
     }
@@ -185,11 +189,16 @@ int first_alias(std::span<Storage* const> storages, size_t tensor) {
 }  // namespace
 
 Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stack, Line line) {
-  Arguments arguments(schema, lowering_.roles, std::span(stack).last(schema.arguments().size()));
+  Arguments arguments(schema, lowering_.roles, std::span(stack).last(schema.arguments().size()),
+                      has_steady_changed_);
   if (!arguments.is_lowerable) return Result::kRefused;
   Storages storages;
   for (const at::Tensor* tensor : arguments.tensors) storages.push_back(&storage_of(*tensor));
   Device& device = device_of(arguments, storages);
+  if (!arguments.steady.empty() &&
+      note_steady(arguments.steady, device.executor().record().step_count())) {
+    return record(schema, stack, line);
+  }
   advice::Advisor& advisor = device.executor().advisor();
   // All ops of a backward pass have the same line, which would explain nothing.
   const auto has_use_for_line = [&] {
@@ -226,6 +235,15 @@ Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stac
   return Result::kRecorded;
 }
 
+bool Op::note_steady(const Key& constants, int64_t step) {
+  const std::scoped_lock lock(mutex_);
+  if (steady_.empty()) first_step_ = step;
+  if (steady_.insert(constants).second &&
+      (step != first_step_ || steady_.size() > kMostFixedValues))
+    has_steady_changed_ = true;
+  return has_steady_changed_;
+}
+
 Op::PlanPtr Op::plan_for(Arguments& arguments, const Storages& storages, Device& device,
                          int64_t step) {
   Key& key = arguments.signature;
@@ -241,10 +259,14 @@ Op::PlanPtr Op::plan_for(Arguments& arguments, const Storages& storages, Device&
   }
 
   const std::scoped_lock lock(mutex_);
-  if (families_.size() > kMostFamilies) families_.clear();
+  const int64_t era = plans_made.load(std::memory_order_relaxed) / kPlansInAnEra;
+  if (std::exchange(era_, era) != era) {
+    std::erase_if(families_, [&](const auto& each) { return each.second.last_era < era - 1; });
+  }
   const auto [entry, is_new] = families_.try_emplace(std::move(key));
   Family& family = entry->second;
   if (is_new) family = {.first_step = step, .offset_moves = std::vector(storages.size(), false)};
+  family.last_era = era;
 
   const auto offsets_now = [&] {
     Offsets offsets;
@@ -263,7 +285,7 @@ Op::PlanPtr Op::plan_for(Arguments& arguments, const Storages& storages, Device&
     if (known == offsets) return plan;
   }
   if (!family.plans.empty() &&
-      (step != family.first_step || family.plans.size() >= kMostFixedOffsets)) {
+      (step != family.first_step || family.plans.size() >= kMostFixedValues)) {
     for (size_t i = 0; i < offsets.size(); ++i) {
       if (offsets[i] != family.plans.back().first[i]) family.offset_moves[i] = true;
     }
@@ -274,6 +296,7 @@ Op::PlanPtr Op::plan_for(Arguments& arguments, const Storages& storages, Device&
 
 Op::PlanPtr Op::make_plan(const Arguments& arguments, const Storages& storages,
                           const Family& family, Device& device) const {
+  ++plans_made;
   ++device.executor().metrics().lowerings;
   device.executor().advisor().expect_change();
   std::vector<lower::Placement> placements;

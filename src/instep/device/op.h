@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <set>
 #include <unordered_map>
 
 #include <ATen/core/stack.h>
@@ -38,10 +39,13 @@ class Op {
   // The plans for calls that differ in their tensors' offsets alone.
   struct Family {
     int64_t first_step = 0;
+    int64_t last_era = 0;
     std::vector<bool> offset_moves;
     std::vector<std::pair<Offsets, PlanPtr>> plans;
   };
 
+  // Returns whether they have changed, so that this call and all later ones take them as inputs.
+  bool note_steady(const Key& constants, int64_t step);
   // Null if the lowering refuses.
   PlanPtr plan_for(lower::Arguments& arguments, const Storages& storages, Device& device,
                    int64_t step);
@@ -50,8 +54,13 @@ class Op {
 
   lower::Lowering lowering_;
   std::atomic<bool> needs_line_ = false;
+  std::atomic<bool> has_steady_changed_ = false;
   std::mutex mutex_;
+  // The lists of steady constants so far, and the step in which the first came.
+  std::set<Key> steady_;
+  int64_t first_step_ = 0;
   std::unordered_map<Key, Family, KeyHash> families_;
+  int64_t era_ = 0;
 };
 
 }  // namespace instep::device

@@ -17,7 +17,8 @@ FragmentPtr intern(Fragment fragment) {
   static auto* known = new std::unordered_map<std::string, std::weak_ptr<const Fragment>>;
   static int64_t last_id = 0;
 
-  std::string identity = fragment.op + fragment.definition;
+  std::string identity =
+      fragment.op + static_cast<char>(fragment.runner) + fragment.function.identity();
   for (const Parameter& parameter : fragment.parameters) {
     identity += static_cast<char>(parameter.kind);
   }
@@ -26,13 +27,14 @@ FragmentPtr intern(Fragment fragment) {
   fragment.digest = stable_hash(fragment.meeting ? fragment.meeting->description : identity);
 
   const std::scoped_lock lock(mutex);
-  if (FragmentPtr found = (*known)[identity].lock()) return found;
+  std::weak_ptr<const Fragment>& entry = (*known)[std::move(identity)];
+  if (FragmentPtr found = entry.lock()) return found;
   fragment.id = ++last_id;
   auto made = std::make_shared<const Fragment>(std::move(fragment));
-  (*known)[identity] = made;
+  entry = made;
   constexpr int64_t kSweepEvery = 4096;
   if (last_id % kSweepEvery == 0) {
-    std::erase_if(*known, [](const auto& entry) { return entry.second.expired(); });
+    std::erase_if(*known, [](const auto& each) { return each.second.expired(); });
   }
   return made;
 }

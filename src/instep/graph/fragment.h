@@ -2,11 +2,16 @@
 
 #include <limits>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "instep/hlo/builder.h"
+#include "instep/hlo/function.h"
+
+namespace instep::interpreter {
+struct Routine;
+}
 
 namespace instep::graph {
 
@@ -15,8 +20,8 @@ struct Parameter {
     kArray,
     // A scalar from the host, which may change without changing the program.
     kNumber,
-    // A -0.0 whose value XLA cannot see.
-    kNegativeZero,
+    // A zero whose value XLA cannot see.
+    kHiddenZero,
     // Orders this fragment after the effects before it.
     kToken,
   };
@@ -45,12 +50,20 @@ struct Meeting {
   int64_t group_size = 0;
 };
 
+// What may run a fragment.
+enum class Runner : uint8_t { kCompiler, kEither, kInterpreter };
+
 // One op, lowered for one signature: a StableHLO function that programs call. It returns its
 // results, then one value for each check, then a token if it has an effect.
 struct Fragment {
+  struct Planned {
+    std::once_flag once;
+    std::shared_ptr<const interpreter::Routine> routine;
+  };
+
   std::string op;
-  std::string definition;
-  hlo::Traits traits;
+  hlo::Function function;
+  Runner runner = Runner::kCompiler;
   std::vector<Parameter> parameters;
   std::vector<hlo::Type> results;
   std::vector<Check> checks;
@@ -60,7 +73,16 @@ struct Fragment {
   int64_t id = 0;
   // A hash, which other processes can compare.
   uint64_t digest = 0;
+  // The interpreter's.
+  std::unique_ptr<Planned> planned = std::make_unique<Planned>();
 
+  // Whether a compiled program calls out for it, so that it is fused with nothing.
+  bool is_kernel() const {
+    return function.traits.has_custom_call || runner == Runner::kInterpreter;
+  }
+  // Whether a failed check stops the program before it. An accelerator's program cannot stop, so
+  // after meetings the hosts compare their verdicts.
+  bool is_guarded() const { return has_effect && !meeting; }
   // How many of its parameters are arrays.
   size_t array_count() const;
 };

@@ -20,11 +20,12 @@ std::string printable(std::string words) {
 
 class Printer {
  public:
-  explicit Printer(const Program& program) : program_(program), arrays_(program.inputs) {}
+  Printer(const Program& program, Define define)
+      : program_(program), define_(define), arrays_(program.inputs) {}
 
   std::string module(const Barriers& barriers, const std::vector<Line>& lines) {
     for (size_t buffer = 0; buffer < kNumberDTypes.size(); ++buffer) {
-      if (program_.number_counts[buffer] > 0 && is_float(kNumberDTypes[buffer])) {
+      if (program_.number_counts[buffer] > 0 && reserved_places(buffer) > 0) {
         zeros_[buffer] = next_number(buffer);
       }
     }
@@ -34,7 +35,7 @@ class Printer {
     }
     for (size_t i = 0; i < program_.calls.size(); ++i) {
       if (i < lines.size() && lines[i]) body_ += "  // " + printable(*lines[i]) + "\n";
-      call(*program_.calls[i]);
+      call(program_.calls[i]);
       if (i < barriers.size() && !barriers[i].empty()) barrier(barriers[i]);
     }
     std::vector<std::string> names;
@@ -110,13 +111,13 @@ class Printer {
     return emit("stablehlo.reshape", {sliced}, "", {one}, {.dtype = one.dtype});
   }
 
-  const std::string& function_for(const Fragment& fragment) {
-    const auto [entry, is_new] = function_names_.try_emplace(fragment.id);
+  const std::string& function_for(const FragmentPtr& fragment) {
+    const auto [entry, is_new] = function_names_.try_emplace(fragment->id);
     if (is_new) {
-      std::string name = fragment.op;
+      std::string name = fragment->op;
       std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
       entry->second = text("@", name, "_", function_names_.size());
-      functions_ += "func.func private " + entry->second + fragment.definition;
+      functions_ += "func.func private " + entry->second + define_(fragment);
     }
     return entry->second;
   }
@@ -127,7 +128,7 @@ class Printer {
         return array_name(program_.wiring[wires_taken_++]);
       case Parameter::Kind::kNumber:
         return next_number(number_buffer_of(parameter.type.dtype));
-      case Parameter::Kind::kNegativeZero:
+      case Parameter::Kind::kHiddenZero:
         return zeros_[number_buffer_of(parameter.type.dtype)];
       case Parameter::Kind::kToken:
         break;
@@ -148,9 +149,9 @@ class Printer {
     guarded_ = std::ssize(verdicts_);
   }
 
-  void call(const Fragment& fragment) {
-    // An accelerator's program cannot stop, so after meetings the hosts compare their verdicts.
-    if (fragment.has_effect && !fragment.meeting && guarded_ < std::ssize(verdicts_)) guard();
+  void call(const FragmentPtr& callee) {
+    const Fragment& fragment = *callee;
+    if (fragment.is_guarded() && guarded_ < std::ssize(verdicts_)) guard();
     std::vector<std::string> arguments;
     std::vector<Type> argument_types;
     for (const Parameter& parameter : fragment.parameters) {
@@ -171,12 +172,12 @@ class Printer {
       results.push_back(token_ = fresh_name());
       result_types.push_back(hlo::kTokenType);
     }
-    body_ +=
-        text("  ", join(results), " = func.call ", function_for(fragment), "(", join(arguments),
-             ") : (", join(argument_types), ") -> (", join(result_types), ")\n");
+    body_ += text("  ", join(results), " = func.call ", function_for(callee), "(", join(arguments),
+                  ") : (", join(argument_types), ") -> (", join(result_types), ")\n");
   }
 
   const Program& program_;
+  Define define_;
   std::vector<Type> arrays_;
   std::unordered_map<int64_t, std::string> function_names_;
   // The arrays that have passed a barrier.
@@ -194,8 +195,10 @@ class Printer {
 
 }  // namespace
 
-std::string print(const Program& program, const Barriers& barriers, bool with_lines) {
-  return Printer(program).module(barriers, with_lines ? program.lines : std::vector<Line>{});
+std::string print(const Program& program, Define define, const Barriers& barriers,
+                  bool with_lines) {
+  return Printer(program, define)
+      .module(barriers, with_lines ? program.lines : std::vector<Line>{});
 }
 
 }  // namespace instep::graph

@@ -10,8 +10,11 @@ namespace instep::graph {
 // For each call, the arrays to pass through one optimization barrier after it. Or empty, for none.
 using Barriers = std::vector<std::vector<int>>;
 
+// Gives all that follows the name in a `func.func`.
+using Define = std::string (*)(const FragmentPtr& fragment);
+
 // The StableHLO module. It takes the inputs, then the buffers of numbers. It returns the outputs,
 // then a vector of the checks' verdicts if there are any. The user's lines become comments.
-std::string print(const Program& program, const Barriers& barriers, bool with_lines);
+std::string print(const Program& program, Define define, const Barriers& barriers, bool with_lines);
 
 }  // namespace instep::graph

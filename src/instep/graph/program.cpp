@@ -24,12 +24,18 @@ Line Program::line_near(size_t call) const {
   return unknown_line();
 }
 
+size_t Program::update_start() const {
+  constexpr size_t kShortestUpdate = 256;
+  return calls.size() - backward_end >= kShortestUpdate ? backward_end : 0;
+}
+
 Key Program::fingerprint() const {
   Key key{std::ssize(inputs), std::ssize(calls)};
-  key.reserve(2 + calls.size() + wiring.size() + 2 * outputs.size());
+  key.reserve(2 + calls.size() + wiring.size() + 2 * outputs.size() + 1);
   for (const FragmentPtr& call : calls) key.push_back(call->id);
   key.insert(key.end(), wiring.begin(), wiring.end());
   for (const Output& output : outputs) key.insert(key.end(), {output.array, output.donor});
+  key.push_back(static_cast<int64_t>(update_start()));
   return key;
 }
 

@@ -11,10 +11,11 @@
 namespace instep::graph {
 
 // A step's numbers travel in one buffer for each of these dtypes that it uses. In those of floats,
-// the first place holds -0.0.
+// the first place holds the hidden zero.
 inline constexpr std::array kNumberDTypes{hlo::DType::kF32, hlo::DType::kF64, hlo::DType::kI64};
 
 size_t number_buffer_of(hlo::DType dtype);
+inline int64_t reserved_places(size_t buffer) { return is_float(kNumberDTypes[buffer]) ? 1 : 0; }
 
 // What a step computes, without its data. Arrays are numbered in order: the inputs, then the
 // results of each call.
@@ -38,6 +39,8 @@ struct Program {
   size_t shared_check_count = 0;
   // The size of the outputs that take over no input.
   int64_t new_output_bytes = 0;
+  // How many calls come up to the end of its last backward pass, if it has one.
+  size_t backward_end = 0;
   bool has_effects = false;
   // Whether it holds collectives that all replicas must launch together, in this same program.
   bool is_joint = false;
@@ -50,7 +53,10 @@ struct Program {
   // That of a call, or else of the nearest before it that has one. Never null.
   Line line_near(size_t call) const;
 
-  // Equal for two programs exactly if their text is.
+  // Where what follows the backward pass starts, if that is long enough to be compiled apart. Or 0.
+  size_t update_start() const;
+
+  // Equal for two programs exactly if their text and their pieces are.
   Key fingerprint() const;
   // A hash of the same, which other processes can compare.
   uint64_t digest() const;

@@ -18,6 +18,8 @@ struct Step {
   std::shared_ptr<const Program> program;
   // Null until it is launched.
   std::shared_ptr<runtime::Compiled> compiled;
+  // Whether it runs op by op, and needs no executable.
+  bool is_interpreted = false;
   std::vector<std::shared_ptr<Outcome>> inputs;
   std::array<std::vector<std::byte>, kNumberDTypes.size()> numbers;
   std::vector<std::shared_ptr<Outcome>> outputs;

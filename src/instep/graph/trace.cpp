@@ -110,9 +110,9 @@ std::vector<size_t> Trace::needed_nodes(std::vector<bool>& needed_slots) const {
 void Trace::pack_numbers(const Node& node, Step& step) const {
   size_t next = node.first_number;
   for (const auto& [kind, type] : node.fragment->parameters) {
-    if (kind != Parameter::Kind::kNumber && kind != Parameter::Kind::kNegativeZero) continue;
+    if (kind != Parameter::Kind::kNumber && kind != Parameter::Kind::kHiddenZero) continue;
     if (is_float(type.dtype) && step.numbers[number_buffer_of(type.dtype)].empty()) {
-      push(step, type.dtype, -0.0);
+      push(step, type.dtype, 0.0);
     }
     if (kind == Parameter::Kind::kNumber) push(step, type.dtype, numbers_[next++]);
   }
@@ -156,6 +156,7 @@ Step Trace::cut() {
   for (const size_t index : needed) {
     const Node& node = nodes_[index];
     program.add(node.fragment, node.line);
+    if (index < backward_end_) program.backward_end = program.calls.size();
     for (const int slot : operands_of(index)) program.wiring.push_back(array_of[slot]);
     pack_numbers(node, step);
     for (size_t i = 0; i < node.fragment->results.size(); ++i) {
@@ -182,6 +183,7 @@ void Trace::clear() {
   values_.clear();
   slots_.clear();
   unweighed_input_bytes_ = result_bytes_ = 0;
+  backward_end_ = 0;
   has_effects_ = is_full_ = false;
 }
 

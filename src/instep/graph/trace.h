@@ -23,6 +23,9 @@ class Trace {
   // Notes that `result` replaces `previous` in some storage, so it should take over its buffer.
   void overwrite(const ValuePtr& previous, const ValuePtr& result);
 
+  // Notes that the latest call belongs to a backward pass.
+  void note_backward() { backward_end_ = nodes_.size(); }
+
   bool empty() const { return nodes_.empty(); }
   bool has_effects() const { return has_effects_; }
   // Too long to compile quickly, or keeping too much dead data from being freed.
@@ -69,6 +72,7 @@ class Trace {
   std::vector<Slot> slots_;
   int64_t unweighed_input_bytes_ = 0;
   int64_t result_bytes_ = 0;
+  size_t backward_end_ = 0;
   std::chrono::steady_clock::time_point start_;
   bool has_effects_ = false;
   bool is_full_ = false;

@@ -1,5 +1,7 @@
 #include "instep/hlo/collectives.h"
 
+#include "instep/hlo/syntax.h"
+
 namespace instep::hlo {
 namespace {
 
@@ -41,30 +43,31 @@ Type multiplied(Type type, int64_t dim, int64_t parts) {
 }  // namespace
 
 Value all_reduce(Value x, const DeviceGroups& groups, const Combine& combine) {
-  return x.builder().emit("stablehlo.all_reduce", {x}, {x.type()}, over_devices(groups),
+  return x.builder().emit("stablehlo.all_reduce", {x}, {x.type()}, verbatim(over_devices(groups)),
                           {combiner(x.builder(), x.dtype(), combine)})[0];
 }
 
 Value all_gather(Value x, int64_t dim, const DeviceGroups& groups) {
-  return x.builder().emit("stablehlo.all_gather", {x},
-                          {multiplied(x.type(), dim, group_size(groups))},
-                          text(over_devices(groups), ", all_gather_dim = ", i64_attribute(dim)))[0];
+  return x.builder().emit(
+      "stablehlo.all_gather", {x}, {multiplied(x.type(), dim, group_size(groups))},
+      verbatim(text(over_devices(groups), ", all_gather_dim = ", i64_attribute(dim))))[0];
 }
 
 Value reduce_scatter(Value x, int64_t dim, const DeviceGroups& groups, const Combine& combine) {
-  return x.builder().emit("stablehlo.reduce_scatter", {x},
-                          {divided(x.type(), dim, group_size(groups))},
-                          text(over_devices(groups), ", scatter_dimension = ", i64_attribute(dim)),
-                          {combiner(x.builder(), x.dtype(), combine)})[0];
+  return x.builder().emit(
+      "stablehlo.reduce_scatter", {x}, {divided(x.type(), dim, group_size(groups))},
+      verbatim(text(over_devices(groups), ", scatter_dimension = ", i64_attribute(dim))),
+      {combiner(x.builder(), x.dtype(), combine)})[0];
 }
 
 Value all_to_all(Value x, int64_t split_dim, int64_t concat_dim, const DeviceGroups& groups) {
   const int64_t parts = group_size(groups);
-  return x.builder().emit("stablehlo.all_to_all", {x},
-                          {multiplied(divided(x.type(), split_dim, parts), concat_dim, parts)},
-                          text(over(groups), ", split_dimension = ", i64_attribute(split_dim),
-                               ", concat_dimension = ", i64_attribute(concat_dim),
-                               ", split_count = ", i64_attribute(parts)))[0];
+  return x.builder().emit(
+      "stablehlo.all_to_all", {x},
+      {multiplied(divided(x.type(), split_dim, parts), concat_dim, parts)},
+      verbatim(text(over(groups), ", split_dimension = ", i64_attribute(split_dim),
+                    ", concat_dimension = ", i64_attribute(concat_dim),
+                    ", split_count = ", i64_attribute(parts))))[0];
 }
 
 Value collective_permute(Value x, const std::vector<int64_t>& pairs, const DeviceGroups& groups) {
@@ -72,9 +75,9 @@ Value collective_permute(Value x, const std::vector<int64_t>& pairs, const Devic
   for (const auto& group : groups.lists) {
     for (const int64_t rank : pairs) devices.push_back(group.at(rank));
   }
-  return x.builder().emit(
-      "stablehlo.collective_permute", {x}, {x.type()},
-      text(channel_of(groups), "source_target_pairs = ", matrix_attribute(devices, 2)))[0];
+  return x.builder().emit("stablehlo.collective_permute", {x}, {x.type()},
+                          verbatim(text(channel_of(groups), "source_target_pairs = ",
+                                        matrix_attribute(devices, 2))))[0];
 }
 
 }  // namespace instep::hlo

@@ -1,5 +1,8 @@
 #include "instep/hlo/contraction.h"
 
+#include "instep/hlo/elementwise.h"
+#include "instep/hlo/movement.h"
+
 namespace instep::hlo {
 namespace {
 
@@ -19,13 +22,14 @@ Value dot_general(Value a, const DotDims& a_dims, Value b, const DotDims& b_dims
   for (const Shape& sizes : {free_sizes(a, a_dims), free_sizes(b, b_dims)}) {
     shape.insert(shape.end(), sizes.begin(), sizes.end());
   }
+  if (a.count() == 0) return broadcast_to(constant(a.builder(), result, 0), shape);
   return a.builder().emit(
       "stablehlo.dot_general", {a, b}, {{result, shape}},
-      text("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [", join(a_dims.batch),
-           "], rhs_batching_dimensions = [", join(b_dims.batch),
-           "], lhs_contracting_dimensions = [", join(a_dims.contracting),
-           "], rhs_contracting_dimensions = [", join(b_dims.contracting), "]>",
-           a.builder().precision_attribute(a.dtype())))[0];
+      verbatim(text("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [",
+                    join(a_dims.batch), "], rhs_batching_dimensions = [", join(b_dims.batch),
+                    "], lhs_contracting_dimensions = [", join(a_dims.contracting),
+                    "], rhs_contracting_dimensions = [", join(b_dims.contracting), "]>",
+                    a.builder().precision_attribute(a.dtype()))))[0];
 }
 
 Value matmul(Value a, Value b, DType result) {

@@ -1,5 +1,9 @@
 #include "instep/hlo/convolution.h"
 
+#include "instep/hlo/elementwise.h"
+#include "instep/hlo/movement.h"
+#include "instep/hlo/syntax.h"
+
 namespace instep::hlo {
 namespace {
 
@@ -30,16 +34,18 @@ Value convolution(Value x, Value kernel, const std::vector<Slide>& slides, Convo
     shape.push_back(room / slide.stride + 1);
     padding.insert(padding.end(), {slide.low, slide.high});
   }
+  if (x.count() == 0) return broadcast_to(constant(x.builder(), result, 0), shape);
   const std::string space = join(dim_range(0, spatial));
   return x.builder().emit(
       "stablehlo.convolution", {x, kernel}, {{result, shape}},
-      text("dimension_numbers = #stablehlo.conv<[b, f, ", space, "]x[o, i, ", space, "]->[b, f, ",
-           space, "]>, window_strides = ", slide_attribute(slides, &Slide::stride),
-           ", padding = ", matrix_attribute(padding, 2),
-           ", lhs_dilation = ", slide_attribute(slides, &Slide::input_dilation),
-           ", rhs_dilation = ", slide_attribute(slides, &Slide::kernel_dilation),
-           ", feature_group_count = ", i64_attribute(groups.features), ", batch_group_count = ",
-           i64_attribute(groups.batch), x.builder().precision_attribute(x.dtype())))[0];
+      verbatim(text(
+          "dimension_numbers = #stablehlo.conv<[b, f, ", space, "]x[o, i, ", space, "]->[b, f, ",
+          space, "]>, window_strides = ", slide_attribute(slides, &Slide::stride),
+          ", padding = ", matrix_attribute(padding, 2),
+          ", lhs_dilation = ", slide_attribute(slides, &Slide::input_dilation),
+          ", rhs_dilation = ", slide_attribute(slides, &Slide::kernel_dilation),
+          ", feature_group_count = ", i64_attribute(groups.features), ", batch_group_count = ",
+          i64_attribute(groups.batch), x.builder().precision_attribute(x.dtype()))))[0];
 }
 
 }  // namespace instep::hlo

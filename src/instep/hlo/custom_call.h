@@ -1,7 +1,7 @@
 #pragma once
 
 #include <map>
-#include <variant>
+#include <span>
 
 #include "instep/hlo/builder.h"
 
@@ -9,8 +9,6 @@ namespace instep::hlo {
 
 // A call of an FFI handler.
 struct CustomCall {
-  using Attribute = std::variant<int64_t, double, std::vector<int64_t>, std::string>;
-
   std::string target;
   Values operands;
   std::vector<Type> results;
@@ -20,6 +18,8 @@ struct CustomCall {
   bool has_side_effect = false;
 
   Values emit(Builder& builder) const;
+  // The `attributes` of one that has been emitted.
+  static std::span<const Attributes::value_type> settings_of(const Instruction& call);
 };
 
 }  // namespace instep::hlo

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <iomanip>
+#include <cmath>
 #include <limits>
 
 #include "instep/hlo/movement.h"
@@ -10,15 +10,9 @@
 namespace instep::hlo {
 namespace {
 
-Value literal(Builder& builder, DType dtype, const std::string& digits) {
-  const Type type{.dtype = dtype};
-  return builder.emit("stablehlo.constant", {}, {type},
-                      text("value = dense<", digits, "> : ", type))[0];
-}
-
-template <class Bits>
-std::string hexadecimal(Bits bits) {
-  return text("0x", std::hex, std::uppercase, std::setfill('0'), std::setw(2 * sizeof(Bits)), bits);
+// An integer's bits are extended by its sign, if it has one.
+Value literal(Builder& builder, DType dtype, int64_t bits) {
+  return builder.emit("stablehlo.constant", {}, {{.dtype = dtype}}, {{"bits", bits}})[0];
 }
 
 Values agree(std::string_view name, Operand a, Operand b) {
@@ -52,24 +46,24 @@ void require_domain(std::string_view name, DType dtype) {
 }  // namespace
 
 Value constant(Builder& builder, DType dtype, double value) {
-  if (dtype == DType::kF64) {
-    return literal(builder, dtype, hexadecimal(std::bit_cast<uint64_t>(value)));
-  }
   if (!is_float(dtype)) return integer_constant(builder, dtype, static_cast<int64_t>(value));
-  const auto bits = std::bit_cast<uint32_t>(static_cast<float>(value));
-  return convert(literal(builder, DType::kF32, hexadecimal(bits)), dtype);
+  const Value x =
+      dtype == DType::kF64
+          ? literal(builder, dtype, std::bit_cast<int64_t>(value))
+          : literal(builder, DType::kF32, std::bit_cast<uint32_t>(static_cast<float>(value)));
+  return convert(std::isfinite(value) ? builder.pin(x) : x, dtype);
 }
 
 Value integer_constant(Builder& builder, DType dtype, int64_t value) {
   if (is_float(dtype)) return constant(builder, dtype, static_cast<double>(value));
-  if (dtype == DType::kBool) return literal(builder, dtype, value != 0 ? "true" : "false");
+  if (dtype == DType::kBool) return literal(builder, dtype, value != 0 ? 1 : 0);
   require(is_integer(dtype), "no constants of ", dtype);
   // Wraps, as a cast does in C.
   const int64_t spare_bits = 64 - 8 * byte_size(dtype);
   const uint64_t shifted = static_cast<uint64_t>(value) << spare_bits;
   return literal(builder, dtype,
-                 is_signed(dtype) ? text(static_cast<int64_t>(shifted) >> spare_bits)
-                                  : text(shifted >> spare_bits));
+                 is_signed(dtype) ? static_cast<int64_t>(shifted) >> spare_bits
+                                  : static_cast<int64_t>(shifted >> spare_bits));
 }
 
 Value lowest(Builder& builder, DType dtype) {
@@ -89,7 +83,10 @@ Value full_like(Value x, double value) { return broadcast_to(scalar_like(x, valu
 Value convert(Value x, DType dtype) {
   if (x.dtype() == dtype) return x;
   if (dtype == DType::kBool) return not_equal(x, 0);
-  return x.builder().emit("stablehlo.convert", {x}, {{dtype, x.shape()}})[0];
+  const Value result = x.builder().emit("stablehlo.convert", {x}, {{dtype, x.shape()}})[0];
+  // It may be a constant. And XLA turns a product with a bool into a choice, which loses NaN.
+  // It also drops a widening that is undone, which would have flushed a denormal.
+  return is_float(x.dtype()) && dtype != DType::kF64 ? result : x.builder().pin(result);
 }
 
 Value bitcast(Value x, DType dtype) {
@@ -113,16 +110,23 @@ Value unary(std::string_view name, Value x) {
 }
 
 Value binary(std::string_view name, Operand a, Operand b) {
-  const Values operands = agree(name, a, b);
+  Values operands = agree(name, a, b);
   require_domain(name, operands[0].dtype());
-  return operands[0].builder().emit(name, operands, {operands[0].type()})[0];
+  Builder& builder = operands[0].builder();
+  // XLA multiplies by the reciprocal of a divisor that repeats, and fuses a product with a sum.
+  const bool divides = name == "stablehlo.divide";
+  if (divides) operands[1] = builder.pin(operands[1]);
+  const Value result = builder.emit(name, operands, {operands[0].type()})[0];
+  // Its maximum may flush a denormal or not.
+  const bool chooses = name == "stablehlo.maximum" || name == "stablehlo.minimum";
+  return divides || chooses || name == "stablehlo.multiply" ? builder.pin(result) : result;
 }
 
 Value compare(std::string_view direction, Operand a, Operand b) {
   const Values operands = agree(direction, a, b);
-  return operands[0].builder().emit(
-      "stablehlo.compare", operands, {{DType::kBool, operands[0].shape()}},
-      text("comparison_direction = #stablehlo<comparison_direction ", direction, ">"))[0];
+  return operands[0].builder().emit("stablehlo.compare", operands,
+                                    {{DType::kBool, operands[0].shape()}},
+                                    {{"direction", std::string(direction)}})[0];
 }
 
 Value select(Value condition, Operand if_true, Operand if_false) {
@@ -143,10 +147,14 @@ Value operator>>(Value a, Operand b) {
 
 Value abs(Value x) { return is_unsigned(x.dtype()) ? x : unary("stablehlo.abs", x); }
 
+Value sealed(Value x, Value zero) {
+  return x.builder().emit("instep.seal", {x, zero}, {x.type()})[0];
+}
+
 Value random_bits(Value state, const Type& type) {
   require(state.type() == Type{DType::kU64, {2}}, "a random state of ", state.type());
   return state.builder().emit("stablehlo.rng_bit_generator", {state}, {state.type(), type},
-                              "rng_algorithm = #stablehlo<rng_algorithm PHILOX>")[1];
+                              verbatim("rng_algorithm = #stablehlo<rng_algorithm PHILOX>"))[1];
 }
 
 }  // namespace instep::hlo

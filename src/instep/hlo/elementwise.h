@@ -93,6 +93,10 @@ inline Value sin(Value x) { return unary("stablehlo.sine", x); }
 inline Value cos(Value x) { return unary("stablehlo.cosine", x); }
 inline Value erf(Value x) { return unary("chlo.erf", x); }
 
+// `x` minus a scalar that holds zero, which is `x` whatever its sign. XLA would fold a sum with a
+// constant zero, and give it the sign of the scalar.
+Value sealed(Value x, Value zero);
+
 // Uniform bits from Philox. `state` is two ui64: the key and the counter.
 Value random_bits(Value state, const Type& type);
 

@@ -14,7 +14,7 @@ Values while_loop(const Values& state, const std::function<Value(const Values&)>
     require(types_of(next) == types, "a loop changes the types of its state");
     return next;
   };
-  return builder.emit("stablehlo.while", state, types, "",
+  return builder.emit("stablehlo.while", state, types, {},
                       {builder.region(types, condition), builder.region(types, step)});
 }
 

@@ -26,7 +26,7 @@ void require_block(std::string_view name, Value x, const Values& start, const Sh
 Value iota(Builder& builder, const Type& type, int64_t dim) {
   require(dim >= 0 && dim < type.rank() && type.dtype != DType::kBool, "iota along ", dim, " of ",
           type);
-  return builder.emit("stablehlo.iota", {}, {type}, "iota_dimension = " + i64_attribute(dim))[0];
+  return builder.emit("stablehlo.iota", {}, {type}, {{"iota_dimension", dim}})[0];
 }
 
 Value reshape(Value x, const Shape& shape) {
@@ -48,7 +48,7 @@ Value transpose(Value x, const Dims& permutation) {
           x.type());
   if (std::ranges::is_sorted(permutation)) return x;
   return x.builder().emit("stablehlo.transpose", {x}, {{x.dtype(), pick(x.shape(), permutation)}},
-                          "permutation = " + array_attribute(permutation))[0];
+                          {{"permutation", permutation}})[0];
 }
 
 Value move_dim(Value x, int64_t from, int64_t to) {
@@ -60,8 +60,7 @@ Value move_dim(Value x, int64_t from, int64_t to) {
 
 Value reverse(Value x, const Dims& dims) {
   if (std::ssize(other_dims(x.rank(), dims)) == x.rank()) return x;
-  return x.builder().emit("stablehlo.reverse", {x}, {x.type()},
-                          "dimensions = " + array_attribute(dims))[0];
+  return x.builder().emit("stablehlo.reverse", {x}, {x.type()}, {{"dimensions", dims}})[0];
 }
 
 Value broadcast_in_dim(Value x, const Shape& shape, const Dims& dims) {
@@ -73,7 +72,7 @@ Value broadcast_in_dim(Value x, const Shape& shape, const Dims& dims) {
   }
   if (x.shape() == shape && std::ranges::is_sorted(dims)) return x;
   return x.builder().emit("stablehlo.broadcast_in_dim", {x}, {{x.dtype(), shape}},
-                          "broadcast_dimensions = " + array_attribute(dims))[0];
+                          {{"broadcast_dimensions", dims}})[0];
 }
 
 Value broadcast_to(Value x, const Shape& shape) {
@@ -95,8 +94,7 @@ Value slice(Value x, const Shape& start, const Shape& limit, Shape strides) {
   if (shape == x.shape()) return x;
   return x.builder().emit(
       "stablehlo.slice", {x}, {{x.dtype(), shape}},
-      text("start_indices = ", array_attribute(start), ", limit_indices = ", array_attribute(limit),
-           ", strides = ", array_attribute(strides)))[0];
+      {{"start_indices", start}, {"limit_indices", limit}, {"strides", strides}})[0];
 }
 
 Value slice_dim(Value x, int64_t dim, int64_t start, int64_t limit, int64_t stride) {
@@ -116,7 +114,7 @@ Value dynamic_slice(Value x, const Values& start, const Shape& sizes) {
   Values operands{x};
   operands.insert(operands.end(), start.begin(), start.end());
   return x.builder().emit("stablehlo.dynamic_slice", operands, {{x.dtype(), sizes}},
-                          "slice_sizes = " + array_attribute(sizes))[0];
+                          {{"slice_sizes", sizes}})[0];
 }
 
 Value dynamic_update_slice(Value x, Value update, const Values& start) {
@@ -140,8 +138,7 @@ Value concatenate(const Values& parts, int64_t dim) {
     type.shape[dim] += part.size(dim);
   }
   if (parts.size() == 1) return parts[0];
-  return parts[0].builder().emit("stablehlo.concatenate", parts, {type},
-                                 "dimension = " + i64_attribute(dim))[0];
+  return parts[0].builder().emit("stablehlo.concatenate", parts, {type}, {{"dimension", dim}})[0];
 }
 
 Value pad(Value x, Value fill, const Shape& low, const Shape& high, Shape interior) {
@@ -154,10 +151,9 @@ Value pad(Value x, Value fill, const Shape& low, const Shape& high, Shape interi
   for (int64_t dim = 0; dim < x.rank(); ++dim) {
     shape[dim] += low[dim] + high[dim] + std::max<int64_t>(shape[dim] - 1, 0) * interior[dim];
   }
-  return x.builder().emit("stablehlo.pad", {x, fill}, {{x.dtype(), shape}},
-                          text("edge_padding_low = ", array_attribute(low),
-                               ", edge_padding_high = ", array_attribute(high),
-                               ", interior_padding = ", array_attribute(interior)))[0];
+  return x.builder().emit(
+      "stablehlo.pad", {x, fill}, {{x.dtype(), shape}},
+      {{"edge_padding_low", low}, {"edge_padding_high", high}, {"interior_padding", interior}})[0];
 }
 
 }  // namespace instep::hlo

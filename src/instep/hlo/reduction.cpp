@@ -5,7 +5,7 @@
 
 namespace instep::hlo {
 
-std::string combiner(Builder& builder, DType dtype, const Combine& combine) {
+Block combiner(Builder& builder, DType dtype, const Combine& combine) {
   const Type scalar{.dtype = dtype};
   return builder.region({scalar, scalar},
                         [&](const Values& pair) { return Values{combine(pair[0], pair[1])}; });
@@ -27,8 +27,7 @@ Values reduce(const Values& inputs, const Values& initial, const Dims& dims,
   Values scalars = initial;
   scalars.insert(scalars.end(), initial.begin(), initial.end());
   Builder& builder = inputs[0].builder();
-  return builder.emit("stablehlo.reduce", operands, results,
-                      "dimensions = " + array_attribute(dims),
+  return builder.emit("stablehlo.reduce", operands, results, {{"dimensions", dims}},
                       {builder.region(types_of(scalars), body)});
 }
 
@@ -47,11 +46,11 @@ Value reduce_product(Value x, const Dims& dims) {
 }
 
 Value reduce_max(Value x, const Dims& dims) {
-  return reduce(x, lowest(x.builder(), x.dtype()), dims, maximum);
+  return x.builder().pin(reduce(x, lowest(x.builder(), x.dtype()), dims, maximum));
 }
 
 Value reduce_min(Value x, const Dims& dims) {
-  return reduce(x, highest(x.builder(), x.dtype()), dims, minimum);
+  return x.builder().pin(reduce(x, highest(x.builder(), x.dtype()), dims, minimum));
 }
 
 Value keep_dims(Value reduced, const Dims& dims) {

@@ -9,7 +9,7 @@ namespace instep::hlo {
 using Combine = std::function<Value(Value, Value)>;
 
 // A region that combines two scalars.
-std::string combiner(Builder& builder, DType dtype, const Combine& combine);
+Block combiner(Builder& builder, DType dtype, const Combine& combine);
 
 // Reduces several arrays together. `body` gets the accumulators, then the elements.
 Values reduce(const Values& inputs, const Values& initial, const Dims& dims,

@@ -1,8 +1,10 @@
 #include "instep/hlo/sort.h"
 
+#include "instep/hlo/elementwise.h"
+
 namespace instep::hlo {
 
-Values sort(const Values& arrays, int64_t dim, const Combine& comes_before) {
+Values sort(const Values& arrays, int64_t dim, bool descending) {
   require(!arrays.empty() && dim >= 0 && dim < arrays[0].rank(), "nothing to sort along ", dim);
   std::vector<Type> pairs;
   for (const Value array : arrays) {
@@ -12,9 +14,13 @@ Values sort(const Values& arrays, int64_t dim, const Combine& comes_before) {
   }
   if (arrays[0].count() == 0) return arrays;
   Builder& builder = arrays[0].builder();
-  const auto order = [&](const Values& pair) { return Values{comes_before(pair[0], pair[1])}; };
+  const auto order = [&](const Values& pair) {
+    const Value low = pair[descending ? 1 : 0];
+    const Value high = pair[descending ? 0 : 1];
+    return Values{(low < high) | (is_nan(high) & ~is_nan(low))};
+  };
   return builder.emit("stablehlo.sort", arrays, types_of(arrays),
-                      "dimension = " + i64_attribute(dim) + ", is_stable = true",
+                      {{"dimension", dim}, {"descending", int64_t{descending}}},
                       {builder.region(pairs, order)});
 }
 

@@ -1,10 +1,11 @@
 #pragma once
 
-#include "instep/hlo/reduction.h"
+#include "instep/hlo/builder.h"
 
 namespace instep::hlo {
 
-// Sorts arrays of one shape together along `dim`, by the first. Equal keys keep their order.
-Values sort(const Values& arrays, int64_t dim, const Combine& comes_before);
+// Sorts arrays of one shape together along `dim`, by the first. NaN is the greatest, and equal
+// keys keep their order.
+Values sort(const Values& arrays, int64_t dim, bool descending = false);
 
 }  // namespace instep::hlo

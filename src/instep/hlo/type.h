@@ -32,6 +32,7 @@ constexpr bool is_signed(DType dtype) { return dtype >= DType::kI8 && dtype <= D
 constexpr bool is_unsigned(DType dtype) { return dtype >= DType::kU8 && dtype <= DType::kU64; }
 constexpr bool is_integer(DType dtype) { return is_signed(dtype) || is_unsigned(dtype); }
 constexpr bool is_float(DType dtype) { return dtype >= DType::kF16 && dtype <= DType::kF64; }
+constexpr bool is_half(DType dtype) { return dtype == DType::kF16 || dtype == DType::kBF16; }
 
 int64_t byte_size(DType dtype);
 std::ostream& operator<<(std::ostream& out, DType dtype);

@@ -29,10 +29,10 @@ Values reduce_windows(const Values& inputs, const Values& initial, std::vector<W
   Values scalars = initial;
   scalars.insert(scalars.end(), initial.begin(), initial.end());
   return first.builder().emit("stablehlo.reduce_window", operands, results,
-                              text("window_dimensions = ", array_attribute(sizes),
-                                   ", window_strides = ", array_attribute(strides),
-                                   ", window_dilations = ", array_attribute(dilations),
-                                   ", padding = ", matrix_attribute(padding, 2)),
+                              {{"padding", padding},
+                               {"window_dimensions", sizes},
+                               {"window_strides", strides},
+                               {"window_dilations", dilations}},
                               {first.builder().region(types_of(scalars), body)});
 }
 

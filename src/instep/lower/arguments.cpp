@@ -30,7 +30,7 @@ bool stays_constant(Role role, const c10::Argument& argument, const c10::IValue&
 }  // namespace
 
 Arguments::Arguments(const c10::FunctionSchema& schema, std::span<const Role> roles,
-                     std::span<const c10::IValue> values)
+                     std::span<const c10::IValue> values, bool has_steady_changed)
     : schema(schema), values(values) {
   signature.reserve(64);
   signature.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
@@ -38,7 +38,10 @@ Arguments::Arguments(const c10::FunctionSchema& schema, std::span<const Role> ro
     const c10::IValue& value = values[i];
     first_item.push_back(static_cast<int>(items.size()));
     const bool is_number = value.isDouble() || value.isInt() || value.isBool();
-    if (is_number && i < roles.size() && !stays_constant(roles[i], schema.arguments()[i], value)) {
+    const Role role = i < roles.size() ? roles[i] : Role::kConstant;
+    if (role == Role::kSteady) {
+      add_steady(value, has_steady_changed);
+    } else if (is_number && !stays_constant(role, schema.arguments()[i], value)) {
       signature.push_back(kNumber);
       add_number(value.toScalar());
     } else {
@@ -92,6 +95,16 @@ void Arguments::add_tensor(const at::Tensor& tensor) {
                    {kTensor, static_cast<int64_t>(tensor.scalar_type()), tensor.dim()});
   signature.insert(signature.end(), tensor.sizes().begin(), tensor.sizes().end());
   signature.insert(signature.end(), tensor.strides().begin(), tensor.strides().end());
+}
+
+void Arguments::add_steady(const c10::IValue& list, bool has_changed) {
+  if (!has_changed) {
+    for (const c10::IValue& element : list.toListRef())
+      steady.push_back(element.toInt() < 0 ? -(element.toInt() + 1) : element.toInt() - 1);
+    return add(list);
+  }
+  signature.insert(signature.end(), {kNumber, std::ssize(list.toListRef())});
+  for (const c10::IValue& element : list.toListRef()) add_number(element.toScalar());
 }
 
 void Arguments::add_number(const c10::Scalar& number) {

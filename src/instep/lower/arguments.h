@@ -20,6 +20,8 @@ enum class Role : uint8_t {
   kInput,
   // As an input, unless it is one of the few powers that have a faster formula.
   kExponent,
+  // A list of integers, as constants until the op has seen it change, and from then on as inputs.
+  kSteady,
 };
 
 // A call's arguments, sorted into the signature and the data. Making one is on every op's path.
@@ -33,7 +35,7 @@ struct Arguments {
   };
 
   Arguments(const c10::FunctionSchema& schema, std::span<const Role> roles,
-            std::span<const c10::IValue> values);
+            std::span<const c10::IValue> values, bool has_steady_changed);
 
   const c10::FunctionSchema& schema;
   std::span<const c10::IValue> values;
@@ -46,12 +48,15 @@ struct Arguments {
   std::optional<at::Generator> generator;
   // All that a lowering can see, except where the tensors lie in their storages.
   Key signature;
+  // Stands for the constants whose role is kSteady, without the signs that a derivative flips.
+  Key steady;
   // False if some argument is of a kind that programs cannot take.
   bool is_lowerable = true;
 
  private:
   void add(const c10::IValue& value);
   void add_tensor(const at::Tensor& tensor);
+  void add_steady(const c10::IValue& list, bool has_changed);
   void add_number(const c10::Scalar& number);
 };
 

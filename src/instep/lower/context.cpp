@@ -6,6 +6,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "instep/hlo/ops.h"
+#include "instep/interpreter/fragments.h"
 #include "instep/lower/dtype.h"
 #include "instep/lower/view.h"
 
@@ -103,6 +104,17 @@ Number Context::number(size_t argument) {
   const Arguments::Item item = arguments_.items[arguments_.first_item[argument]];
   if (item.kind == ItemKind::kNumber) return {*this, arguments_.numbers[item.index], item.index};
   return {*this, arguments_.values[argument].toScalar(), -1};
+}
+
+std::vector<Number> Context::numbers(size_t argument) {
+  std::vector<Number> numbers;
+  const Arguments::Item* item = arguments_.items.data() + arguments_.first_item[argument];
+  for (const c10::IValue& element : arguments_.values[argument].toListRef()) {
+    numbers.emplace_back(*this, element.toScalar(),
+                         item->kind == ItemKind::kNumber ? item->index : -1);
+    ++item;
+  }
+  return numbers;
 }
 
 Value Context::input(const Input& input) {
@@ -214,7 +226,12 @@ Value Context::random_state() {
 
 Value Context::seal(Value x) {
   if (!target_.seals_results || (x.dtype() != DType::kF32 && x.dtype() != DType::kF64)) return x;
-  return x + input({.parameter = {ParameterKind::kNegativeZero, {.dtype = x.dtype()}}});
+  if (sealed_.contains(x.id())) return x;
+  Value& zero = hidden_zeros_[x.dtype()];
+  if (!zero) zero = input({.parameter = {ParameterKind::kHiddenZero, {.dtype = x.dtype()}}});
+  x = sealed(x, zero);
+  sealed_.insert(x.id());
+  return x;
 }
 
 Value Context::token() {
@@ -279,10 +296,9 @@ void Context::make_fragment(Values results, Plan& plan) {
                            .meeting = meeting_};
   results.insert(results.end(), verdicts_.begin(), verdicts_.end());
   if (token_) results.push_back(token_);
-  Function function = Builder::finish(results);
-  fragment.definition = std::move(function.definition);
-  fragment.traits = function.traits;
-  for (const int used : function.used_parameters) {
+  fragment.function = Builder::finish(results);
+  if (target_.has_kernels) fragment.runner = interpreter::runner_for(fragment.function);
+  for (const int used : fragment.function.used_parameters) {
     const Input& input = inputs_[used];
     fragment.parameters.push_back(input.parameter);
     if (input.parameter.kind == ParameterKind::kArray) plan.arrays.push_back(input.tensor);

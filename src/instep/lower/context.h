@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <span>
 
 #include "instep/hlo/builder.h"
@@ -46,7 +47,7 @@ class Context : public hlo::Builder {
 
   Context(const Arguments& arguments, std::span<const Placement> placements,
           const target::Target& target);
-  ~Context();
+  ~Context() override;
 
   const target::Target& target() const { return target_; }
   const Arguments& arguments() const { return arguments_; }
@@ -55,6 +56,7 @@ class Context : public hlo::Builder {
   hlo::Value tensor(size_t argument, size_t element = 0);
   hlo::Values tensors(size_t argument);
   Number number(size_t argument);
+  std::vector<Number> numbers(size_t argument);
   bool is_number(size_t argument) const;
 
   // The strides that a tensor argument has, and those of a contiguous array for any other value.
@@ -94,6 +96,8 @@ class Context : public hlo::Builder {
     Plan::NumberSource number{};
   };
 
+  // The interpreter rounds after each op, so XLA must too.
+  hlo::Value pinned(hlo::Value x) override { return target_.has_kernels ? seal(x) : x; }
   hlo::Value input(const Input& input);
   hlo::Value number_input(hlo::DType dtype, Plan::NumberSource source);
   hlo::Value read(int tensor);
@@ -117,6 +121,8 @@ class Context : public hlo::Builder {
   std::map<int, int> tensor_of_;
   std::map<int, Strided> strided_;
   std::map<int, hlo::Dims> orders_;
+  std::set<int> sealed_;
+  std::map<hlo::DType, hlo::Value> hidden_zeros_;
   hlo::Values verdicts_;
   std::vector<graph::Check> checks_;
   std::vector<std::pair<int, Bounds>> bounds_;

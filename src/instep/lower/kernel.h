@@ -5,7 +5,7 @@
 
 namespace instep::lower {
 
-using KernelAttributes = std::map<std::string, CustomCall::Attribute>;
+using KernelAttributes = std::map<std::string, Attribute>;
 
 // Whether a tuned kernel in cpu/ can take these: the target has them, and they hold floats and are
 // not empty. Null values pass.

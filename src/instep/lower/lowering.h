@@ -71,6 +71,12 @@ struct Parameter<Exponent> {
 };
 
 template <>
+struct Parameter<std::vector<Number>> {
+  static constexpr Role kRole = Role::kSteady;
+  static std::vector<Number> get(Context& context, size_t i) { return context.numbers(i); }
+};
+
+template <>
 struct Parameter<DType> {
   static constexpr Role kRole = Role::kConstant;
   static DType get(Context& context, size_t i) {

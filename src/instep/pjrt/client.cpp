@@ -112,8 +112,19 @@ Executable::Executable(const Plugin& plugin, PJRT_LoadedExecutable* loaded)
           INSTEP_PJRT(plugin, Executable_NumOutputs, .executable = program_.get()).num_outputs),
       temporary_bytes_(temporary_bytes_of(plugin, program_.get())) {}
 
+void Executable::Run::wait() {
+  if (done) INSTEP_PJRT(*plugin, Event_Await, .event = done.get());
+}
+
 std::vector<Buffer> Executable::run(PJRT_Device* device,
                                     std::span<PJRT_Buffer* const> arguments) const {
+  Run launched = launch(device, arguments);
+  launched.wait();
+  return std::move(launched.outputs);
+}
+
+Executable::Run Executable::launch(PJRT_Device* device,
+                                   std::span<PJRT_Buffer* const> arguments) const {
   // One launch id for all, so that the replicas' collectives meet, even across programs.
   PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE, .launch_id = 1};
   std::vector<PJRT_Buffer*> raw_outputs(output_count_ + 1);  // PJRT wants a list even for none.
@@ -127,8 +138,7 @@ std::vector<Buffer> Executable::run(PJRT_Device* device,
   std::vector<Buffer> outputs;
   outputs.reserve(output_count_);
   for (size_t i = 0; i < output_count_; ++i) outputs.emplace_back(plugin(), raw_outputs[i]);
-  await(plugin(), done);
-  return outputs;
+  return {.plugin = &plugin(), .done = own(plugin(), done), .outputs = std::move(outputs)};
 }
 
 std::string Executable::serialize() const {
@@ -192,6 +202,14 @@ Buffer Client::upload(PJRT_Device* device, PJRT_Buffer_Type type, std::span<cons
   Buffer buffer(plugin(), result.buffer);
   await(plugin(), result.done_with_host_buffer);
   return buffer;
+}
+
+Buffer Client::allocate(PJRT_Device* device, PJRT_Buffer_Type type,
+                        std::span<const int64_t> shape) const {
+  return {plugin(), INSTEP_PJRT(plugin(), Client_CreateUninitializedBuffer, .client = client_.get(),
+                                .shape_dims = shape.data(), .shape_num_dims = shape.size(),
+                                .shape_element_type = type, .device = device)
+                        .buffer};
 }
 
 Executable Client::compile(std::string stablehlo, const CompileOptions& options) const {

@@ -41,7 +41,18 @@ class Executable {
  public:
   Executable(const Plugin& plugin, PJRT_LoadedExecutable* loaded);
 
-  // Runs on one device and waits. The arguments that the program donates are consumed.
+  // Its outputs may be given to other runs before it is done.
+  struct Run {
+    void wait();
+
+    const Plugin* plugin;
+    Handle<PJRT_Event> done;
+    std::vector<Buffer> outputs;
+  };
+
+  // On one device. The arguments that the program donates are consumed.
+  Run launch(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments) const;
+  // Likewise, and waits.
   std::vector<Buffer> run(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments) const;
   std::string serialize() const;
   // The scratch memory that a run takes, or zero if the plugin does not say.
@@ -100,6 +111,7 @@ class Client {
   // Copies a row-major array; `data` is free again on return.
   Buffer upload(PJRT_Device* device, PJRT_Buffer_Type type, std::span<const int64_t> shape,
                 const void* data) const;
+  Buffer allocate(PJRT_Device* device, PJRT_Buffer_Type type, std::span<const int64_t> shape) const;
   Executable compile(std::string stablehlo, const CompileOptions& options) const;
   // Without options, it takes those that it was compiled with.
   Executable deserialize(std::string_view bytes, const CompileOptions* options = nullptr) const;

@@ -1,40 +1,56 @@
 #include "instep/pjrt/page_pool.h"
 
 #include <algorithm>
+#include <limits>
 #include <sys/mman.h>
 
 namespace instep::pjrt {
 
-void* PagePool::allocate(size_t bytes) {
+void* PagePool::allocate(size_t bytes) { return lend(bytes, thrifts_ > 0 ? bytes : 0); }
+
+void* PagePool::allocate_at_least(size_t bytes) {
+  return lend(bytes, std::numeric_limits<size_t>::max());
+}
+
+void* PagePool::lend(size_t bytes, size_t most_excess) {
   bytes = (bytes + kPageSize - 1) / kPageSize * kPageSize;
   const std::scoped_lock lock(mutex_);
-  void* address = nullptr;
-  if (const auto spare = std::ranges::find(spare_, bytes, &Block::bytes); spare != spare_.end()) {
-    address = spare->address;
-    usage_.spare -= bytes;
+  auto spare = std::ranges::find(spare_, bytes, &Block::bytes);
+  if (spare == spare_.end() && most_excess > 0) {
+    // The difference wraps for one that is too small.
+    spare =
+        std::ranges::min_element(spare_, {}, [&](const Block& each) { return each.bytes - bytes; });
+  }
+  Block block{.bytes = bytes};
+  if (spare != spare_.end() && spare->bytes >= bytes && spare->bytes - bytes <= most_excess) {
+    block = *spare;
+    usage_.spare -= block.bytes;
     spare_.erase(spare);
   } else {
     const size_t needed = usage_.in_use + bytes;
     const size_t peak = std::max(usage_.peak, needed);
     constexpr size_t kSlack = size_t{32} << 20U;
-    shrink_spare_to(peak - needed + std::max(kSlack, peak / 16));
-    address = map(bytes);
-    if (!address) return nullptr;
+    shrink_spare_to(peak - std::min(peak, needed + excess_) + std::max(kSlack, peak / 16));
+    block.address = map(bytes);
+    if (!block.address) return nullptr;
   }
-  in_use_.emplace(address, bytes);
+  in_use_.emplace(block.address, Loan{.block_bytes = block.bytes, .used_bytes = bytes});
+  excess_ += block.bytes - bytes;
   usage_.in_use += bytes;
   usage_.peak = std::max(usage_.peak, usage_.in_use);
-  return address;
+  return block.address;
 }
 
 bool PagePool::release(void* address) {
   const std::scoped_lock lock(mutex_);
   const auto found = in_use_.find(address);
   if (found == in_use_.end()) return false;
-  spare_.push_front({.address = address, .bytes = found->second});
-  usage_.in_use -= found->second;
-  usage_.spare += found->second;
-  ++release_count(found->second);
+  const auto [block_bytes, used_bytes] = found->second;
+  spare_.push_front({.address = address, .bytes = block_bytes});
+  excess_ -= block_bytes - used_bytes;
+  usage_.in_use -= used_bytes;
+  usage_.spare += block_bytes;
+  ++release_count(used_bytes);
   released_.notify_all();
   in_use_.erase(found);
   return true;

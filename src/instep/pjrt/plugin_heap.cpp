@@ -62,6 +62,8 @@ std::vector<void**> imports(const link_map& library, std::string_view symbol) {
   return slots;
 }
 
+std::atomic<bool> is_redirected = false;
+
 bool redirect(const link_map& library, std::string_view symbol, void* replacement) {
   for (void** slot : imports(library, symbol)) {
     char* page =
@@ -79,12 +81,12 @@ void redirect_heap(const Plugin& plugin) {
   if (dlinfo(plugin.library(), RTLD_DI_LINKMAP, static_cast<void*>(&library)) != 0) return;
   // If `free` cannot be redirected, the plugin keeps malloc: slower, and as right.
   if (!redirect(*library, "free", reinterpret_cast<void*>(pooled_free))) return;
-  redirect(*library, "posix_memalign", reinterpret_cast<void*>(pooled_posix_memalign));
+  is_redirected =
+      redirect(*library, "posix_memalign", reinterpret_cast<void*>(pooled_posix_memalign));
   redirect(*library, "aligned_alloc", reinterpret_cast<void*>(pooled_aligned_alloc));
 }
 
 void ReleaseWatch::wait() const {
-  const bool is_redirected = plugin_heap().usage().peak > 0;
   if (is_redirected && bytes_ >= 2 * PagePool::kSmallestBlock)
     plugin_heap().await_release(bytes_, seen_);
 }

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "instep/hlo/movement.h"
+#include "instep/hlo/syntax.h"
 
 namespace instep::runtime {
 namespace {
@@ -36,7 +37,8 @@ const pjrt::Executable& Copier::compiled(const std::string& definition) {
 pjrt::Buffer Copier::duplicate(const hlo::Type& type, const pjrt::Buffer& buffer) {
   hlo::Builder builder;
   const hlo::Function identity = builder.finish({builder.parameter(type)});
-  return std::move(compiled(identity.definition).run(buffer.device(), std::array{buffer.get()})[0]);
+  return std::move(
+      compiled(definition_of(identity)).run(buffer.device(), std::array{buffer.get()})[0]);
 }
 
 void Copier::read(const hlo::Type& type, const pjrt::Buffer& buffer, size_t offset,
@@ -55,7 +57,7 @@ void Copier::read(const hlo::Type& type, const pjrt::Buffer& buffer, size_t offs
       {dynamic_slice(flatten(array), {from}, {static_cast<int64_t>(window / width)})});
   PJRT_Device* const device = buffer.device();
   const pjrt::Buffer place = client_.upload(device, PJRT_Buffer_Type_S64, {}, &start);
-  const auto part = compiled(cut.definition).run(device, std::array{buffer.get(), place.get()});
+  const auto part = compiled(definition_of(cut)).run(device, std::array{buffer.get(), place.get()});
   read_from_whole(part[0], window, offset - start * width, destination);
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -8,30 +7,10 @@
 #include <span>
 #include <unordered_map>
 
-#include "instep/graph/step.h"
+#include "instep/runtime/compiled.h"
 #include "instep/target/target.h"
 
 namespace instep::runtime {
-
-// A program's place in the cache, filled by the first stream that needs it.
-class Compiled {
- public:
-  bool is_built() const { return is_built_; }
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): value() throws where there is none.
-  const pjrt::Executable& executable() const { return executable_.value(); }
-
-  // Whether its latest run was short enough for Pacer to make bursts of such steps.
-  std::atomic<bool> is_brief = false;
-  std::atomic<bool> has_run = false;
-
- private:
-  friend class Engine;
-  std::mutex mutex_;
-  std::optional<pjrt::Executable> executable_;
-  std::atomic<bool> is_built_ = false;
-  // Keeps their ids from changing while this entry is known by them.
-  std::vector<graph::FragmentPtr> fragments_;
-};
 
 // What holds arrays and runs programs, and the programs that it has met. Replicas that are threads
 // share one, and each has a place on it.
@@ -56,8 +35,9 @@ class Engine {
 
   // Quick: it makes no text and compiles nothing.
   Lookup look_up(const graph::Program& program);
-  // Makes the program ready to run, unless that has been done.
-  void build(Compiled& compiled, const graph::Program& program);
+  // Makes the program ready to run, unless that has been done. Returns how many executables that
+  // took.
+  int64_t build(Compiled& compiled, const graph::Program& program);
 
   const target::Target& target() const { return target_; }
   // One step runs while the next waits, so the device is never idle. Pacer allows more in bursts.
@@ -70,11 +50,11 @@ class Engine {
   virtual void read(const graph::Value& value, size_t offset, std::span<std::byte> destination) = 0;
   virtual void copy(int place, const hlo::Type& type, const graph::Outcome& from,
                     graph::Outcome& to) = 0;
-  // For a step that has been built. Nothing unless it is known not to fit.
+  // For a step that is built or interpreted. Nothing unless it is known not to fit.
   virtual std::optional<Shortage> shortage_for(int /*place*/, const graph::Step& /*step*/) const {
     return {};
   }
-  // Runs a step that has been built, and fills in those of its outputs that something else still
+  // Runs such a step, and fills in those of its outputs that something else still
   // holds. Returns its checks' verdicts.
   virtual std::vector<int64_t> run(int place, const graph::Step& step) = 0;
 

@@ -8,6 +8,7 @@
 
 #include "instep/advice/advisor.h"
 #include "instep/advice/dump.h"
+#include "instep/advice/notice.h"
 #include "instep/base/cores.h"
 #include "instep/graph/checks.h"
 #include "instep/graph/split.h"
@@ -53,7 +54,8 @@ Executor::Executor(std::shared_ptr<Engine> engine, int place)
     : engine_(std::move(engine)),
       place_(place),
       pacer_(engine_->steps_in_flight(), core_count()),
-      advisor_(std::make_unique<advice::Advisor>()) {}
+      advisor_(std::make_unique<advice::Advisor>(compiling() == Compiling::kAlways ||
+                                                 !engine_->target().has_kernels)) {}
 
 Executor::~Executor() = default;
 
@@ -192,10 +194,13 @@ void Executor::launch(graph::Ending ending) {
     return;
   }
   const bool is_new = look_up(step);
+  step.is_interpreted = chooser_.interprets(step, ending);
   metrics_.trace_nanoseconds +=
       std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
   // So that a refusal comes at the line that ends the step, before any later one is recorded.
-  if (is_large && !step.compiled->has_run) doubtful_ticket_ = next_ticket();
+  if (is_large &&
+      !(step.is_interpreted ? step.compiled->has_run.load() : step.compiled->is_built()))
+    doubtful_ticket_ = next_ticket();
   advisor_->note_step(step, next_ticket(), ending, is_new);
   submit(std::move(step));
 }
@@ -214,6 +219,7 @@ bool Executor::look_up(graph::Step& step) {
 void Executor::submit(graph::Step step) {
   ++step_count_;
   ++metrics_.executions;
+  if (step.is_interpreted) ++metrics_.interpretations;
   const graph::Program& program = *step.program;
   if (program.has_effects)
     metrics_.collectives += std::ranges::count_if(program.calls, &graph::Fragment::has_effect);
@@ -246,17 +252,18 @@ void Executor::run(const graph::Step& step) {
 }
 
 void Executor::build(const graph::Step& step) {
-  if (step.compiled->is_built()) return;
+  if (step.is_interpreted || step.compiled->is_built()) return;
+  const advice::CompilingNotice notice(step.program->calls.size());
   const Timeline::Span span(timeline_, metrics_.compile_nanoseconds, "compile");
-  engine_->build(*step.compiled, *step.program);
+  metrics_.executables += engine_->build(*step.compiled, *step.program);
 }
 
 void Executor::execute_in_pieces(const graph::Step& step) {
   std::vector<graph::Step> pieces = graph::split_at_meetings(step);
   metrics_.executions += std::ssize(pieces) - 1;
+  if (step.is_interpreted) metrics_.interpretations += std::ssize(pieces) - 1;
   for (graph::Step& piece : pieces) {
     look_up(piece);
-    piece.ancestors.clear();            // The pieces before it cannot be undone.
     execute(std::exchange(piece, {}));  // Frees what no later piece needs.
   }
 }
@@ -270,6 +277,7 @@ void Executor::execute(const graph::Step& step) {
   }
   build(step);
   if (const auto shortage = engine_->shortage_for(place_, step)) {
+    // A piece has none, since those before it cannot be undone.
     if (step.ancestors.empty()) std::rethrow_exception(explain(*shortage));
     return refuse(step, *shortage);
   }
@@ -287,7 +295,9 @@ void Executor::execute(const graph::Step& step) {
   step.compiled->is_brief =
       target.suits_bursts &&
       target.suits_bursts(*step.program, std::chrono::steady_clock::now() - start);
-  step.compiled->has_run = true;
+  // Most programs that run once never run again.
+  if (!step.compiled->has_run.exchange(true) || !step.is_interpreted)
+    step.compiled->forget_interpretation();
   judge(step, verdicts);
 }
 

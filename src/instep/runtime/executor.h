@@ -7,6 +7,7 @@
 #include <span>
 
 #include "instep/graph/trace.h"
+#include "instep/runtime/chooser.h"
 #include "instep/runtime/engine.h"
 #include "instep/runtime/metrics.h"
 #include "instep/runtime/pacer.h"
@@ -124,6 +125,7 @@ class Executor {
 
   std::mutex mutex_;
   graph::Trace trace_;
+  Chooser chooser_;
   int64_t step_count_ = 0;
   // That of the latest step which may not fit.
   std::atomic<uint64_t> doubtful_ticket_ = 0;

@@ -40,10 +40,10 @@ class NumberDealer {
         });
       };
       const size_t count = count_of(graph::Parameter::Kind::kNumber);
-      if (count + count_of(graph::Parameter::Kind::kNegativeZero) == 0) continue;
+      if (count + count_of(graph::Parameter::Kind::kHiddenZero) == 0) continue;
       const std::span<const std::byte> all = step_.numbers[i];
       const size_t width = byte_size(graph::kNumberDTypes[i]);
-      const size_t zero = is_float(graph::kNumberDTypes[i]) ? width : 0;
+      const size_t zero = graph::reserved_places(i) * width;
       for (const auto part : {all.first(zero), all.subspan(zero + dealt_[i], count * width)}) {
         own.numbers[i].insert(own.numbers[i].end(), part.begin(), part.end());
       }

@@ -9,11 +9,15 @@ using Counter = std::atomic<int64_t>;
 
 // What one device has done. Counts are taken as work is launched, and times as it finishes.
 struct Metrics {
-  // Programs that were not in memory; some are then found on disk.
+  // Programs that were not in memory, each of which an accelerator compiles or finds on disk.
   Counter compilations;
+  // Those really compiled or loaded, on the stream. A long program has several.
+  Counter executables;
   Counter executions;
+  // The executions that went op by op.
+  Counter interpretations;
   Counter recorded_ops;
-  // Ops seen with a new signature, for each of which text was made.
+  // Ops seen with a new signature, for each of which a fragment was made.
   Counter lowerings;
   // Graphs of torch.compile that joined a step as one block.
   Counter replays;

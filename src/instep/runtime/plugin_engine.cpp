@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "instep/base/memory.h"
+#include "instep/graph/checks.h"
 #include "instep/pjrt/plugin_heap.h"
 
 namespace instep::runtime {
@@ -43,6 +44,7 @@ void free_unwanted_outputs(const graph::Step& step) {
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     if (step.outputs[i].use_count() > 1 || step.program->outputs[i].donor >= 0) continue;
     pjrt::Buffer& buffer = step.outputs[i]->buffer;
+    if (!buffer.get()) continue;
     const pjrt::ReleaseWatch block(buffer.bytes());
     buffer = {};
     block.wait();
@@ -95,8 +97,9 @@ void PluginEngine::copy(int place, const hlo::Type& type, const graph::Outcome& 
 
 std::optional<Engine::Shortage> PluginEngine::shortage_for(int place,
                                                            const graph::Step& step) const {
-  const int64_t needed = step.program->new_output_bytes +
-                         static_cast<int64_t>(step.compiled->executable().temporary_bytes());
+  const int64_t needed = step.is_interpreted
+                             ? step.compiled->interpretation(*step.program)->needed_bytes()
+                             : step.compiled->needed_bytes();
   if (needed < kLargeStepBytes) return std::nullopt;
   int64_t available = needed;
   if (target().has_host_memory) {
@@ -109,6 +112,65 @@ std::optional<Engine::Shortage> PluginEngine::shortage_for(int place,
 }
 
 std::vector<int64_t> PluginEngine::run(int place, const graph::Step& step) {
+  if (step.is_interpreted) {
+    return step.compiled->interpretation(*step.program)->run(step, [&](const hlo::Type& type) {
+      return client().allocate(device(place), buffer_type(type.dtype), type.shape);
+    });
+  }
+  const bool is_whole = step.compiled->pieces().empty();
+  if (!target().has_host_memory)
+    return is_whole ? verdicts_of(launch(place, step)) : stream_pieces(place, step);
+  const pjrt::ReleaseWatch temporaries(is_whole ? step.compiled->executable().temporary_bytes()
+                                                : 0);
+  std::vector<int64_t> verdicts =
+      is_whole ? verdicts_of(launch(place, step)) : run_pieces(place, step);
+  temporaries.wait();
+  free_unwanted_outputs(step);
+  return verdicts;
+}
+
+// Each piece is launched while the one before runs. Only a program on the CPU can stop at a check.
+std::vector<int64_t> PluginEngine::stream_pieces(int place, const graph::Step& step) {
+  std::vector<graph::Step> steps = graph::steps_of(step, step.compiled->pieces());
+  std::vector<int64_t> verdicts;
+  std::optional<Launch> running;
+  for (size_t i = 0; running || i == 0; ++i) {
+    std::optional<Launch> next;
+    if (i < steps.size()) {
+      steps[i].compiled = step.compiled->of_piece(i);
+      next = launch(place, std::exchange(steps[i], {}));
+    }
+    if (running) std::ranges::copy(verdicts_of(*std::move(running)), std::back_inserter(verdicts));
+    running = std::move(next);
+  }
+  return verdicts;
+}
+
+std::vector<int64_t> PluginEngine::run_pieces(int place, const graph::Step& step) {
+  const std::vector<graph::Piece>& pieces = step.compiled->pieces();
+  const pjrt::PagePool::Thrift thrift(pjrt::plugin_heap());
+  std::vector<graph::Step> steps = graph::steps_of(step, pieces);
+  std::vector<int64_t> verdicts(step.program->check_count, graph::Check::kPassed);
+  for (size_t i = 0; i < steps.size(); ++i) {
+    graph::Step piece = std::exchange(steps[i], {});
+    piece.compiled = step.compiled->of_piece(i);
+    const auto own = std::span(verdicts).subspan(pieces[i].first_check);
+    const bool must_stop = graph::FailedCheck::first_among(verdicts) &&
+                           std::ranges::any_of(piece.program->calls, &graph::Fragment::is_guarded);
+    if (must_stop) break;
+    try {
+      std::ranges::copy(run(place, piece), own.begin());
+    } catch (const pjrt::Error& error) {
+      const auto failed = graph::FailedCheck::named_in(error.what());
+      if (!failed) throw;
+      own[failed->number] = failed->index;
+      break;
+    }
+  }
+  return verdicts;
+}
+
+PluginEngine::Launch PluginEngine::launch(int place, const graph::Step& step) {
   const graph::Program& program = *step.program;
   std::vector<PJRT_Buffer*> arguments;
   for (const auto& input : step.inputs) arguments.push_back(input->buffer.get());
@@ -119,13 +181,16 @@ std::vector<int64_t> PluginEngine::run(int place, const graph::Step& step) {
                            step.numbers[i].data());
     arguments.push_back(numbers[i].get());
   }
-  const pjrt::Executable& executable = step.compiled->executable();
-  const pjrt::ReleaseWatch temporaries(target().has_host_memory ? executable.temporary_bytes() : 0);
-  std::vector<pjrt::Buffer> results = executable.run(device(place), arguments);
-  temporaries.wait();
-  for (size_t i = 0; i < step.outputs.size(); ++i) step.outputs[i]->buffer = std::move(results[i]);
-  if (target().has_host_memory) free_unwanted_outputs(step);
-  std::vector<int64_t> verdicts(program.check_count);
+  pjrt::Executable::Run run = step.compiled->executable().launch(device(place), arguments);
+  for (size_t i = 0; i < step.outputs.size(); ++i)
+    step.outputs[i]->buffer = std::move(run.outputs[i]);
+  return {.numbers = std::move(numbers), .run = std::move(run), .check_count = program.check_count};
+}
+
+std::vector<int64_t> PluginEngine::verdicts_of(Launch launched) const {
+  launched.run.wait();
+  const std::vector<pjrt::Buffer>& results = launched.run.outputs;
+  std::vector<int64_t> verdicts(launched.check_count);
   if (verdicts.empty()) return verdicts;
   const auto bytes = std::as_writable_bytes(std::span(verdicts));
   if (target().has_host_memory) {
@@ -137,6 +202,7 @@ std::vector<int64_t> PluginEngine::run(int place, const graph::Step& step) {
 }
 
 std::optional<pjrt::Executable> PluginEngine::compile(const graph::Program& program) {
+  pjrt::plugin_heap().drop_spare_blocks();  // Or the compiler's memory would come on top of them.
   const std::string module = target().print(program);
   pjrt::CompileOptions options = program.is_joint ? joint_ : alone_;
   if (target().tune) target().tune(program, options);

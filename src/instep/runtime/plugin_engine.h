@@ -24,10 +24,22 @@ class PluginEngine final : public Engine {
   PJRT_Device* device(int place) const { return devices_.own[place]; }
 
  private:
+  struct Launch {
+    std::array<pjrt::Buffer, graph::kNumberDTypes.size()> numbers;
+    pjrt::Executable::Run run;
+    size_t check_count = 0;
+  };
+
   explicit PluginEngine(Devices devices);
 
   // Loads it from disk if it is there.
   std::optional<pjrt::Executable> compile(const graph::Program& program) override;
+  std::vector<int64_t> run_pieces(int place, const graph::Step& step);
+  std::vector<int64_t> stream_pieces(int place, const graph::Step& step);
+  // Fills in the step's outputs.
+  Launch launch(int place, const graph::Step& step);
+  // Waits for it.
+  std::vector<int64_t> verdicts_of(Launch launched) const;
   pjrt::Buffer buffer_of(int place, const hlo::Type& type, const void* data) const;
 
   Devices devices_;

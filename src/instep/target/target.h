@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "instep/graph/printer.h"
+#include "instep/interpreter/fragments.h"
 #include "instep/pjrt/client.h"
 #include "instep/pjrt/compile_options.h"
 
@@ -13,7 +14,7 @@ namespace instep::target {
 // All that differs between platforms. No other C++ asks which one it is on. The defaults are those
 // of a device that Instep reaches through PJRT alone.
 struct Target {
-  // Whether programs may call the kernels in cpu/.
+  // Whether programs may call the kernels in cpu/, and be interpreted.
   bool has_kernels = false;
   // Whether programs may call Instep's transport. If not, the plugin joins the job's processes and
   // runs the collectives, so replicas launch in lockstep, and the host must watch for a hang.
@@ -49,8 +50,8 @@ struct Target {
 
   // The StableHLO that its compiler gets.
   std::string print(const graph::Program& program, bool with_lines = false) const {
-    return graph::print(program, place_barriers ? place_barriers(program) : graph::Barriers{},
-                        with_lines);
+    return graph::print(program, interpreter::definition_for,
+                        place_barriers ? place_barriers(program) : graph::Barriers{}, with_lines);
   }
 };
 

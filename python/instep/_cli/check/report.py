@@ -136,7 +136,8 @@ def describe(facts: Facts) -> str:
     paragraphs = [
         f"{target['name']}: {_counted(target['devices'], 'device')} ({target['kind']}), with "
         f"{_size(target['device_bytes'])} each. Recorded {_counted(facts['steps'], 'step')} on "
-        f"{_replicas(facts['replicas'])}.",
+        f"{_replicas(facts['replicas'])}, for which it compiles "
+        f"{_counted(len(facts['programs']), 'program')}.",
         *("\n  ".join(_program_lines(program, facts)) for program in facts["programs"]),
         "\n".join(_remarks(facts)),
         *failures,

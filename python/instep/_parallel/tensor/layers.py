@@ -85,7 +85,7 @@ class Column(SplitLayer):
         return join(y, self.features, self.parts, self.group.ordinals)
 
     def _gathers_at_once(self, y: Tensor) -> bool:
-        return self.gathers or not y.is_xla
+        return self.gathers or not y.is_xla  # type: ignore[attr-defined]
 
     def _own_features(self, x: Tensor, feeds_row: bool) -> Tensor:
         return core.column_linear(
@@ -97,7 +97,7 @@ class Head(Column):
     """Gives logits over a vocabulary."""
 
     def _gathers_at_once(self, y: Tensor) -> bool:
-        return not (self.module.training and y.requires_grad and y.is_xla)
+        return not (self.module.training and y.requires_grad and y.is_xla)  # type: ignore[attr-defined]
 
 
 @dataclass(kw_only=True)
@@ -109,7 +109,7 @@ class Row(SplitLayer):
 
     def __call__(self, x: Tensor) -> Tensor:
         matrix, ordinals = self._matrix(), self.group.ordinals
-        if not self.is_local and x.is_xla and self.is_whole(x):
+        if not self.is_local and x.is_xla and self.is_whole(x):  # type: ignore[attr-defined]
             x = core.own_features(x, ordinals)
         elif self.scatters or (not self.is_local and self.is_whole(x)):
             x = core.scatter_to_region(x, -1, ordinals)

@@ -197,7 +197,7 @@ def join_gradients_of(parameters: Iterable[Tensor]) -> None:
     """A whole parameter's may arrive split, and one replica must be able to read it alone."""
     for parameter in parameters:
         if parameter.requires_grad and not layout_of(parameter):
-            parameter.register_post_accumulate_grad_hook(_join_gradient)  # type: ignore[no-untyped-call]
+            parameter.register_post_accumulate_grad_hook(_join_gradient)
 
 
 def _join_gradient(parameter: Tensor) -> None:

@@ -108,10 +108,7 @@ void fill_with_bias(const Product& product) {
   }
 }
 
-}  // namespace
-
-void multiply_product(const Product& product) {
-  if (product.left.width() == 0) return product.accumulates ? void() : fill_with_bias(product);
+void multiply_in_blocks(const Product& product) {
   const int64_t height = block_size(product.out.height(), kMostRows, kTileHeight);
   const int64_t depth = block_size(product.left.width(), kMostDepth, kLineFloats);
   const int64_t width = block_size(product.out.width(), kBlockFloats / depth, kTileWidth);
@@ -125,6 +122,41 @@ void multiply_product(const Product& product) {
       }
     }
   }
+}
+
+// For a result whose columns are contiguous, as an image's channels are when they come first. Tiles
+// would write a few floats to each of many lines, so a band is made the other way round, and
+// turned.
+void multiply_and_turn(const Product& product) {
+  constexpr int64_t kBandFloats = 1 << 16;
+  const int64_t width = product.out.width();
+  const int64_t most = std::clamp(kBandFloats / width, kMostRows / 4, kMostRows);
+  const int64_t height = block_size(product.out.height(), most, 4 * kTileHeight);
+  const int64_t stride = round_up(width, kLineFloats) | kLineFloats;  // Spreads rows over the sets.
+  const Scratch memory(height * stride);
+  const Table rows = offsets_of({height, stride});
+  const Table columns = offsets_of({width, 1});
+  for (int64_t top = 0; top < product.out.height(); top += height) {
+    Product band = product.with_rows(top, height);
+    const Target out = band.out;
+    band.out = Target{memory.data(), rows, columns}.with_rows(0, out.height());
+    multiply_in_blocks(band);
+    for (int64_t first = 0; const Run& run : runs_of(out.rows)) {
+      copy(band.out.with_rows(first, run.length).transposed(),
+           {out.data + run.offset, out.columns, {}});
+      first += run.length;
+    }
+  }
+}
+
+}  // namespace
+
+void multiply_product(const Product& product) {
+  if (product.left.width() == 0) return product.accumulates ? void() : fill_with_bias(product);
+  const bool is_turned =
+      !product.accumulates && !is_contiguous(product.out.columns) &&
+      std::ssize(runs_of(product.out.rows)) * kShortestRun <= product.out.height();
+  (is_turned ? multiply_and_turn : multiply_in_blocks)(product);
 }
 
 }  // namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "instep/cpu/parallel_for.h"
+#include "instep/base/parallel_for.h"
 #include "instep/cpu/tuned/matrix.h"
 
 namespace instep::cpu::tuned {

@@ -15,14 +15,13 @@ const Dims kLengthFirst{0, 2, 1, 3};
 
 struct Attention {
   Attention(Value query, Value key, Value value, double dropout, bool is_causal, Value mask,
-            std::optional<double> given_scale)
-      : query(query),
-        key(key),
-        value(value),
-        mask(mask),
-        is_causal(is_causal),
-        scale(given_scale.value_or(1 / std::sqrt(static_cast<double>(query.size(-1))))) {
+            const std::optional<Number>& given_scale)
+      : query(query), key(key), value(value), mask(mask), is_causal(is_causal) {
     require_float(query);
+    const DType wide = arithmetic_dtype(query.dtype());
+    scale = given_scale
+                ? given_scale->to(wide)
+                : constant(context(), wide, 1 / std::sqrt(static_cast<double>(query.size(-1))));
     require_same_dtype({query, key, value});
     require(query.rank() == 4 && key.rank() == 4 && key.shape() == value.shape() &&
                 query.size(0) == key.size(0) && query.size(3) == key.size(3) && key.size(1) > 0 &&
@@ -68,26 +67,24 @@ struct Attention {
 
   bool suits_kernel() const { return suits_cpu_kernel({query, key, value, mask}); }
 
-  KernelAttributes attributes() const {
-    return {{"is_causal", int64_t{is_causal ? 1 : 0}}, {"scale", scale}};
-  }
+  KernelAttributes attributes() const { return {{"is_causal", int64_t{is_causal ? 1 : 0}}}; }
 
   Value query;
   Value key;
   Value value;
   Value mask;
   bool is_causal;
-  double scale;
+  Value scale;
 };
 
 Value stored_length_first(Value x) { return context().stored_in_order(x, kLengthFirst); }
 
 Values attention(Value query, Value key, Value value, double dropout, bool is_causal, Value mask,
-                 std::optional<double> scale) {
+                 const std::optional<Number>& scale) {
   const Attention call(query, key, value, dropout, is_causal, mask, scale);
   if (call.suits_kernel()) {
-    return call_cpu_kernel("attention", {query, key, value, mask}, {query.type(), call.rows()},
-                           call.attributes(), kLengthFirst);
+    return call_cpu_kernel("attention", {query, key, value, mask, call.scale},
+                           {query.type(), call.rows()}, call.attributes(), kLengthFirst);
   }
   const Softmax softmax(call.scores(), {3}, /*masked_rows_are_zero=*/true);
   const Value output = call.product(softmax.probabilities(), 3, call.per_query_head(value), 2);
@@ -97,14 +94,14 @@ Values attention(Value query, Value key, Value value, double dropout, bool is_ca
 
 Values attention_backward(Value grad, Value query, Value key, Value value, Value output,
                           Value log_sum_exp, double dropout, bool is_causal, Value mask,
-                          std::optional<double> scale) {
+                          const std::optional<Number>& scale) {
   const Attention call(query, key, value, dropout, is_causal, mask, scale);
   require(grad.type() == query.type() && output.type() == query.type() &&
               log_sum_exp.type() == call.rows(),
           "the saved results do not match");
   if (call.suits_kernel()) {
     return call_cpu_kernel("attention_backward",
-                           {query, key, value, mask, grad, output, log_sum_exp},
+                           {query, key, value, mask, call.scale, grad, output, log_sum_exp},
                            types_of({query, key, value}), call.attributes(), kLengthFirst);
   }
   const Value weights = exp(call.scores() - unsqueeze(log_sum_exp, 3));

@@ -9,9 +9,15 @@ Value product(Value a, Value b, Value bias = {}) {
   require(a.dtype() != DType::kBool, "a product of bools");
   // This applies the shape rules for both paths; if it goes unused, it is not printed.
   Value result = matmul(a, b, arithmetic_dtype(a.dtype()));
-  if (byte_size(a.dtype()) == 8 && is_integer(a.dtype()) && !context().target().has_long_products) {
-    // The compiler fuses the terms into their sum.
-    result = reduce_sum(unsqueeze(a, a.rank()) * unsqueeze(b, b.rank() - 2), {a.rank() - 1});
+  const target::Target& target = context().target();
+  const bool lacks_product =
+      target.has_kernels || (byte_size(a.dtype()) == 8 && !target.has_long_products);
+  if (is_integer(a.dtype()) && lacks_product) {
+    // The terms are fused into their sum.
+    result = reduce_sum(unsqueeze(convert(a, DType::kI64), a.rank()) *
+                            unsqueeze(convert(b, DType::kI64), b.rank() - 2),
+                        {a.rank() - 1});
+    result = convert(result, a.dtype());
   }
   if (bias) result = result + broadcast_to(widened(bias), result.shape());
   result = convert(result, a.dtype());

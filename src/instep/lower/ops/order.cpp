@@ -15,15 +15,12 @@ bool prefers_library(int64_t work) {
   return context().target().has_kernels && work >= kLeastWork;
 }
 
-Value ascends(Value a, Value b) { return (a < b) | (is_nan(b) & ~is_nan(a)); }
-Value descends(Value a, Value b) { return ascends(b, a); }
-
 // A tensor sorted along one dimension, with each element's old place.
 struct Sorted {
   Sorted(Value self, int64_t along, bool descending = false)
       : dim(wrap_dim(along, self.rank())), is_scalar(self.rank() == 0) {
     const Value x = at_least_1d(self);
-    arrays = sort({x, places(x.shape(), dim)}, dim, descending ? descends : ascends);
+    arrays = sort({x, places(x.shape(), dim)}, dim, descending);
   }
 
   int64_t size() const { return arrays[0].size(dim); }

@@ -143,7 +143,7 @@ Value permutation(int64_t count, std::optional<DType> dtype) {
   const DType result = dtype.value_or(DType::kI64);
   require(result != DType::kBool && count - 1 <= largest_whole(result), "too many for the dtype");
   const Value keys = draw_bits({DType::kU64, {count}});
-  return convert(sort({keys, places({count}, 0)}, 0, std::less())[1], result);
+  return convert(sort({keys, places({count}, 0)}, 0)[1], result);
 }
 
 Value multinomial(Value weights, int64_t count, bool with_replacement) {
@@ -165,7 +165,8 @@ Value multinomial(Value weights, int64_t count, bool with_replacement) {
   // Each class runs a race with its weight as its speed.
   const Value scores = p / total / unit_exponential(p.dtype(), p.shape());
   const Value place = places(p.shape(), dim);
-  if (count > 1) return slice_dim(sort({scores, place}, dim, std::greater())[1], dim, 0, count);
+  if (count > 1)
+    return slice_dim(sort({scores, place}, dim, /*descending=*/true)[1], dim, 0, count);
   const Value wins = equal(scores, keep_dims(reduce_max(scores, {dim}), {dim}));
   return keep_dims(reduce_min(select(wins, place, classes - 1), {dim}), {dim});
 }

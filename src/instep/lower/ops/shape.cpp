@@ -43,14 +43,23 @@ Value flip(Value x, Dims dims) {
   return stored_like_inputs(reshape(reverse(at_least_1d(x), dims), x.shape()));
 }
 
-Value roll(Value x, const Shape& shifts, const Dims& dims) {
+Value rolled(Value x, const Number& shift, int64_t dim) {
+  const int64_t size = x.size(dim);
+  if (const std::optional<double> known = shift.constant(); known && std::abs(*known) < 0x1p53) {
+    const int64_t cut = size - (static_cast<int64_t>(*known) % size + size) % size;
+    return concatenate({slice_dim(x, dim, cut, size), slice_dim(x, dim, 0, cut)}, dim);
+  }
+  const Value length = integer_constant(context(), DType::kI64, size);
+  Values start(x.rank(), integer_constant(context(), DType::kI64, 0));
+  start[dim] = (length - shift.to(DType::kI64) % length) % length;
+  return dynamic_slice(concatenate({x, x}, dim), start, x.shape());
+}
+
+Value roll(Value x, const std::vector<Number>& shifts, const Dims& dims) {
   if (dims.empty()) return reshape(roll(flatten(x), shifts, {0}), x.shape());
   require(shifts.size() == dims.size() && x.rank() > 0, "a shift for each dimension");
   for (size_t i = 0; i < dims.size() && x.count() > 0; ++i) {
-    const int64_t dim = wrap_dim(dims[i], x.rank());
-    const int64_t size = x.size(dim);
-    const int64_t cut = ((size - shifts[i]) % size + size) % size;
-    x = concatenate({slice_dim(x, dim, cut, size), slice_dim(x, dim, 0, cut)}, dim);
+    x = rolled(x, shifts[i], wrap_dim(dims[i], x.rank()));
   }
   return x;
 }

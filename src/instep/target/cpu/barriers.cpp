@@ -4,6 +4,8 @@
 #include <limits>
 #include <span>
 
+#include "instep/graph/flow.h"
+
 namespace instep::target {
 namespace {
 
@@ -30,17 +32,13 @@ struct Uses {
 };
 
 std::vector<Call> calls_of(const graph::Program& program) {
+  const graph::Flow flow(program);
   std::vector<Call> calls;
-  std::span<const int> wiring = program.wiring;
-  auto arrays = static_cast<int>(program.inputs.size());
-  for (const graph::FragmentPtr& fragment : program.calls) {
-    const size_t count = fragment->array_count();
-    calls.push_back({.is_kernel = fragment->traits.has_custom_call,
-                     .operands = wiring.first(count),
-                     .first_result = arrays,
-                     .end_of_results = arrays + static_cast<int>(fragment->results.size())});
-    wiring = wiring.subspan(count);
-    arrays = calls.back().end_of_results;
+  for (size_t i = 0; i < program.calls.size(); ++i) {
+    calls.push_back({.is_kernel = program.calls[i]->is_kernel(),
+                     .operands = flow.operands(i),
+                     .first_result = flow.first_result[i],
+                     .end_of_results = flow.first_result[i + 1]});
   }
   return calls;
 }
@@ -64,7 +62,7 @@ std::vector<Uses> uses_of(const graph::Program& program, const std::vector<Call>
   }
   for (const graph::Program::Output& output : program.outputs) {
     ++uses[output.array].reads;
-    uses[output.array].is_in_memory = has_kernels;
+    uses[output.array].is_in_memory = has_kernels || output.donor >= 0;
     uses[output.array].freed_bytes = 0;
   }
   return uses;

@@ -6,9 +6,6 @@
 namespace instep::target {
 namespace {
 
-// The two kinds round these differently, and bits must not depend on where steps end.
-bool rounds_differently(const graph::FragmentPtr& call) { return call->traits.has_approximation; }
-
 bool repeats_its_loops(const graph::Program& program) {
   constexpr size_t kCostOfNewer = 3;
   constexpr size_t kCostOfStarting = 64;
@@ -16,7 +13,7 @@ bool repeats_its_loops(const graph::Program& program) {
   size_t with_numbers = 0;
   std::unordered_set<int64_t> distinct;
   for (const graph::FragmentPtr& call : program.calls) {
-    if (call->traits.has_custom_call) continue;
+    if (call->is_kernel()) continue;
     ++loops;
     if (std::ranges::count(call->parameters, graph::Parameter::Kind::kNumber,
                            &graph::Parameter::kind) > 0) {
@@ -34,7 +31,7 @@ bool loops_overwrite_much(const graph::Program& program) {
   constexpr int64_t kMuch = int64_t{8} << 20U;
   std::vector<bool> is_from_loop(program.inputs.size());
   for (const graph::FragmentPtr& call : program.calls) {
-    is_from_loop.insert(is_from_loop.end(), call->results.size(), !call->traits.has_custom_call);
+    is_from_loop.insert(is_from_loop.end(), call->results.size(), !call->is_kernel());
   }
   int64_t bytes = 0;
   for (const auto& [array, donor] : program.outputs) {
@@ -46,8 +43,12 @@ bool loops_overwrite_much(const graph::Program& program) {
 }  // namespace
 
 bool suits_newer_emitters(const graph::Program& program) {
-  return std::ranges::none_of(program.calls, rounds_differently) &&
-         (repeats_its_loops(program) || loops_overwrite_much(program));
+  // The two round exp and its like differently, which XLA gets only in such a call.
+  const auto has_open_bits = [](const graph::FragmentPtr& call) {
+    return call->runner == graph::Runner::kCompiler && !call->has_effect;
+  };
+  if (std::ranges::any_of(program.calls, has_open_bits)) return false;
+  return repeats_its_loops(program) || loops_overwrite_much(program);
 }
 
 }  // namespace instep::target

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <functional>
 
-namespace instep::cpu {
+namespace instep {
 
 // The least work that repays waking a thread.
 constexpr int64_t kMultiplicationsForAThread = 1 << 20;
@@ -13,4 +13,4 @@ using Work = std::function<void(int64_t begin, int64_t end)>;
 // Splits [0, count) into at most one range for each core, none shorter than `grain`.
 using ParallelFor = std::function<void(int64_t count, int64_t grain, const Work& work)>;
 
-}  // namespace instep::cpu
+}  // namespace instep
