@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import instep
 from instep._base.native import core
-from support import assert_same_bits, compiling, counting
+from support import assert_same_bits, compiling, counting, has_kernels
 
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 
@@ -255,11 +255,15 @@ def check_entry(name, check, most=None):
             return [failure or (x if isinstance(x, Exception) else attempt(read, x)) for x in made]
 
     with counting() as counts:
-        ways = zip(on_device("always"), on_device("never"), strict=True)
+        compiled = on_device("always")
+        with counting() as second:
+            ways = zip(compiled, on_device("never"), strict=True)
+    if second["interpretations"] < second["executions"] and has_kernels():
+        return Verdict("wrong", "it cannot be interpreted")
     for (i, (expected, is_random)), both in zip(expectations.items(), ways, strict=True):
         if errors := [x for x in both if isinstance(x, Exception)]:
             return Verdict("raises", f"sample {i}: {errors[0]!r}"[:300])
-        what = "on the device"
+        what = "compiled"
         try:
             compare(
                 entry, both[0], expected, is_random, lambda i=i: call(entry, *widened(calls[i]))

@@ -57,6 +57,13 @@ def compiling(when):
         core.set_compiling(previous)
 
 
+def has_kernels():
+    """Without the CPU's kernels, products and the like are left to the compiler."""
+    setting = core.set_cpu_kernels(True)
+    core.set_cpu_kernels(setting)
+    return IS_CPU and setting
+
+
 def assert_same_bits(actual, expected):
     """But for those of a NaN."""
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):

@@ -365,3 +365,32 @@ def test_batch_norm_in_eval_mode_leaves_its_statistics_alone():
 def test_a_sparse_embedding_says_what_to_change():
     with pytest.raises(NotImplementedError, match="sparse=False"):
         torch.nn.Embedding(4, 2, sparse=True).to("xla")(torch.tensor([1], device=instep.device()))
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+@pytest.mark.parametrize("how", ["sum", "amax", "mean"])
+def test_an_expanded_index_picks_whole_slices(dim, how):
+    def results(device):
+        x = torch.arange(60.0).sin().view(3, 4, 5).to(device).requires_grad_()
+        index = torch.tensor([[[2, 0, 2, 1, 0, 2]]]).to(device).movedim(2, dim)
+        index = index.expand([6 if each == dim else size for each, size in enumerate(x.shape)])
+        y = x.scatter_reduce(dim, index, x.gather(dim, index).square(), how, include_self=False)
+        return [each.cpu() for each in (y, *torch.autograd.grad(y, x, x.detach()))]
+
+    torch.testing.assert_close(results("xla"), results("cpu"))
+
+
+def test_selections_from_large_tensors():
+    def results(x):
+        picks = [x.median(), x.nanmedian(), *x.median(0, True), *x.kthvalue(7), *x.topk(3, 0)]
+        return [y.cpu() for y in (*picks, torch.bucketize(x, x[0].sort().values, right=True))]
+
+    x = torch.randperm(20_000).float().view(100, 200)
+    torch.testing.assert_close(results(x.to("xla")), results(x))
+
+
+def test_integers_are_counted_in_bins_as_floats_are():
+    x = torch.randint(-3, 14, (5, 40), dtype=torch.int32)
+    for bins, low, high in (8, 0, 7), (3, -1, 11):
+        counted = x.to("xla").histc(bins, low, high).cpu()
+        torch.testing.assert_close(counted, x.float().histc(bins, low, high).int())

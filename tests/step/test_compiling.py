@@ -106,6 +106,30 @@ def test_a_loop_that_compiling_would_not_speed_up_is_never_compiled():
     assert counts["executables"] == 0
 
 
+@interprets
+def test_a_loop_that_writes_parts_of_a_large_tensor_is_not_compiled():
+    bank, model = torch.zeros(1 << 16, 256, device="xla"), nn.Linear(256, 1).to("xla")
+    optimizer = torch.optim.Adam(model.parameters())
+    with counting() as counts:
+        for step in range(150):
+            bank[8 * step : 8 * step + 8] = torch.ones(8, 256).to("xla")
+            model(bank[torch.randint(8 * step + 8, (64,)).to("xla")]).square().mean().backward()
+            optimizer.step()
+        assert bank.sum().item() == 150 * 8 * 256
+    assert counts["executables"] == 0
+
+
+@interprets
+def test_small_results_that_last_do_not_break_up_the_memory_of_large_ones():
+    lengths = range(1 << 20, 2 << 20, 1 << 16)
+    instep.sync(wait=True)
+    torch.xla.reset_peak_memory_stats()
+    before = instep.metrics()["memory_bytes"]
+    total = torch.stack([torch.ones(n, 8, device="xla").softmax(1).sum() for n in lengths]).sum()
+    assert total.item() == pytest.approx(sum(lengths))
+    assert instep.metrics()["peak_memory_bytes"] - before < 2.5 * 32 * max(lengths)
+
+
 UNARY = [
     torch.neg, torch.abs, torch.exp, torch.tanh, torch.sigmoid, torch.erf, torch.sin, F.gelu,
     torch.square, torch.floor, lambda x: x.abs().sqrt(), lambda x: x.abs().add(1).rsqrt(),
@@ -165,6 +189,14 @@ def test_special_values_have_the_same_bits_either_way(dtype):
             return [x.cpu() for x in [op(a, b) for op in ops]]
 
     assert_same_bits(results("never"), results("always"))
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_next_half_is_eagers(dtype):
+    starts = torch.arange(-(1 << 15), 1 << 15).short().view(dtype)
+    targets = torch.tensor([[0.0], [-0.0], [1], [-torch.inf], [torch.nan]], dtype=dtype)
+    assert_same_bits(starts.to("xla").nextafter(targets.to("xla")), starts.nextafter(targets))
 
 
 @interprets

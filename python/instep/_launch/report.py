@@ -38,6 +38,8 @@ class Summary:
         lines = [f"{count} for {line}: {what}" for count, line, what in causes[:_MOST_CAUSES]]
         if rest := causes[_MOST_CAUSES:]:
             lines.append(f"{sum(cause[0] for cause in rest)} for {len(rest)} other causes")
+        if parts := self.metrics["compilations"] - sum(cause[0] for cause in causes):
+            lines.append(f"{parts} for start-up, or for steps cut where the replicas differ")
         return lines
 
     def lines(self) -> list[str]:

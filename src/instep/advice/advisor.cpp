@@ -129,7 +129,9 @@ void Advisor::explain(const NewProgram& made, Line end, const Activity& activity
   Blame& blame = blames_[{line, without_numbers(nearest.description)}];
   blame.cause = {.count = blame.cause.count + 1, .line = line, .description = nearest.description};
   if (!is_repeat) return;
-  const bool library_has_cure = nearest.is_in_shapes && !activity.cure.empty();
+  const bool library_has_cure =
+      !activity.cure.empty() &&
+      (activity.name.empty() ? nearest.is_in_inputs : nearest.is_in_shapes);
   blame.cause.description += ": " + (library_has_cure ? activity.cure : nearest.cure);
   push_bounded(recompilations_, text(*line, ": ", blame.cause.description), kRecompilationsKept);
   if (!made.is_compiled && !is_strict_) return;

@@ -37,6 +37,7 @@ std::optional<Difference> in_types(std::string_view role, const std::vector<hlo:
                              length - now->shape.begin(), " of ", describe(*now), ")");
     found.cure = role == "input" ? "pad to a few sizes" : "keep it to a few sizes";
     found.is_in_shapes = true;
+    found.is_in_inputs = role == "input";
   }
   return found;
 }

@@ -15,6 +15,7 @@ struct Difference {
   std::string cure;
   // Whether the cure is to keep to a few shapes, which a library may have its own way of doing.
   bool is_in_shapes = false;
+  bool is_in_inputs = false;
   bool has_same_ops = false;
   // Greater for an earlier program that is more like this one.
   size_t likeness = 0;

@@ -25,7 +25,9 @@ void draw_anew(const lower::Plan& plan, Device& device, std::span<graph::Number>
 }  // namespace
 
 Key Block::signature_of(const Tensors& inputs) {
-  if (std::ranges::any_of(inputs, [](const at::Tensor& x) { return bool(part_of(x)); })) return {};
+  if (std::ranges::any_of(inputs,
+                          [](const at::Tensor& x) { return static_cast<bool>(part_of(x)); }))
+    return {};
   Device& device = device_of_block(inputs);
   Key key{device.id().index(), device.target().lowering_key(),
           static_cast<int64_t>(device.precision()),

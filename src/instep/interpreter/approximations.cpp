@@ -2,6 +2,7 @@
 #include <bit>
 #include <cmath>
 #include <map>
+#include <numbers>
 
 #include <ATen/ops/acos_cpu_dispatch.h>
 #include <ATen/ops/acosh_cpu_dispatch.h>
@@ -42,10 +43,11 @@ namespace {
 struct Exponential {
   [[gnu::always_inline]] explicit Exponential(float x) {
     constexpr float kRounder = 0x1.8p23F;
-    const float shifted = x * 1.44269504F + kRounder;
+    const float shifted = x * std::numbers::log2e_v<float> + kRounder;
     power = std::bit_cast<int32_t>(shifted) - std::bit_cast<int32_t>(kRounder);
     const float whole = shifted - kRounder;
     // ln 2 in two parts, of which the first leaves room for an exact product.
+    // NOLINTNEXTLINE(modernize-use-std-numbers)
     const float r = (x - whole * 0.693145751953125F) - whole * 1.42860682e-6F;
     const float tail =
         1.F / 2 +

@@ -14,7 +14,9 @@ INSTEP_VECTORIZED void map_one(const void* const* operands, void* result, int64_
   const auto* x = static_cast<const From*>(operands[0]);
   auto* y = static_cast<To*>(result);
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) y[i] = static_cast<To>(kOp(x[i]));
+  for (int64_t i = 0; i < count; ++i) {
+    y[i] = static_cast<To>(kOp(x[i]));  // NOLINT(bugprone-signed-char-misuse): it is a number.
+  }
 }
 
 template <class From, class To, auto kOp>

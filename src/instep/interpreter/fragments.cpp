@@ -40,8 +40,7 @@ struct Survey {
       return;
     }
     has_open_bits = true;
-    has_unknown_op |=
-        !approximation(op, wide).primitive || (op == "chlo.next_after" && is_half(dtype));
+    has_unknown_op |= !approximation(op, wide).primitive;
   }
 
   const std::vector<hlo::Type>& types;

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 
 #include "instep/interpreter/elementwise.h"
@@ -55,7 +56,7 @@ void find_order(const std::byte* row, bool descending, std::vector<int64_t>& ord
   std::vector<std::pair<T, int64_t>> pairs(order.size());
   for (int64_t i = 0; i < std::ssize(pairs); ++i) pairs[i] = {keys[i], i};
   const auto key = &std::pair<T, int64_t>::first;
-  const auto ascends = [](T a, T b) { return a < b || (b != b && a == a); };
+  const auto ascends = [](T a, T b) { return a < b || (std::isnan(b) && !std::isnan(a)); };
   if (descending) {
     std::ranges::stable_sort(pairs, [&](T a, T b) { return ascends(b, a); }, key);
   } else {

@@ -112,8 +112,9 @@ class Run {
     for (int call = first; call <= last; ++call) {
       const Routine& routine = *schedule_.calls[call].routine;
       // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a batch holds nothing else.
-      auto& [own, areas] = sweeps.emplace_back(
-          &*routine.sweep, routine.addresses_of(given_to(call), scratch_of(call)));
+      const Routine::Sweep* own = &*routine.sweep;
+      Routine::Addresses& areas =
+          sweeps.emplace_back(own, routine.addresses_of(given_to(call), scratch_of(call))).second;
       for (size_t i = 0; i + 1 < routine.passes.size(); ++i)
         routine.passes[i]({areas, Threads::own()});
     }

@@ -41,6 +41,7 @@ Routine Planner::plan(const std::vector<hlo::Type>& types, const hlo::Block& blo
   }
   for (const int result : results) {
     Area& area = planner.areas_[result];
+    planner.routine_.updates_a_copy |= area.last_pass > area.first_pass;
     std::erase_if(area.sources,
                   [&](int source) { return planner.areas_[source].last_pass != area.first_pass; });
     planner.routine_.may_overwrite.push_back(std::move(area.sources));

@@ -36,7 +36,7 @@ T extreme_of(T a, T b) {
   if constexpr (std::is_floating_point_v<T>) {
     const auto x = std::bit_cast<Wrapping<T>>(a);
     const auto y = std::bit_cast<Wrapping<T>>(b);
-    const auto chosen = ((kMax ? a > b : a < b) | (a != a)) ? x : y;
+    const auto chosen = ((kMax ? a > b : a < b) | std::isnan(a)) ? x : y;
     return std::bit_cast<T>(a == b ? (kMax ? x & y : x | y) : chosen);
   } else {
     return kMax ? std::max(a, b) : std::min(a, b);
@@ -98,7 +98,7 @@ constexpr auto kSaturate = []<class From>(From x) {
   using Limits = std::numeric_limits<To>;
   if (x >= static_cast<From>(Limits::max())) return Limits::max();
   if (x <= static_cast<From>(Limits::min())) return Limits::min();
-  return x == x ? static_cast<To>(x) : To{0};
+  return std::isnan(x) ? To{0} : static_cast<To>(x);
 };
 
 template <Primitive kPrimitive>

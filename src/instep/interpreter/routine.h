@@ -52,6 +52,8 @@ struct Routine {
   std::vector<Place> areas;
   std::vector<int64_t> constants;
   int64_t scratch_bytes = 0;
+  // Whether it changes a copy of an operand, which costs nothing where that may be overwritten.
+  bool updates_a_copy = false;
   // For each result, the operands whose memory it may be given.
   std::vector<std::vector<int>> may_overwrite;
 };

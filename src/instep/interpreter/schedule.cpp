@@ -160,21 +160,27 @@ void lodge_in_outputs(std::vector<Home*> guests, Schedule& schedule) {
 void lay_out_arena(const std::vector<Home*>& by_start, Schedule& schedule) {
   std::vector<Home*> by_end = by_start;
   std::ranges::stable_sort(by_end, {}, &Home::last_call);
-  Arena arena;
+  int64_t largest = 0;
+  for (const Home* home : by_start) largest = std::max(largest, home->bytes);
+  // The small lie apart, or one that lasts would break up the room for the large.
+  const auto is_small = [&](const Home* home) { return home->bytes < largest / 256; };
+  Arena large;
+  Arena small;
   auto starting = by_start.begin();
   auto ending = by_end.begin();
   for (int call = 0, first = 0; call < std::ssize(schedule.calls); ++call) {
     for (; starting != by_start.end() && (*starting)->first_call == call; ++starting)
-      (*starting)->offset = arena.take((*starting)->bytes);
-    schedule.calls[call].scratch_offset = arena.take(schedule.calls[call].routine->scratch_bytes);
+      (*starting)->offset = (is_small(*starting) ? small : large).take((*starting)->bytes);
+    schedule.calls[call].scratch_offset = large.take(schedule.calls[call].routine->scratch_bytes);
     if (schedule.calls[call].last_of_batch != call) continue;
     for (; first <= call; ++first)
-      arena.give_back(schedule.calls[first].scratch_offset,
+      large.give_back(schedule.calls[first].scratch_offset,
                       schedule.calls[first].routine->scratch_bytes);
     for (; ending != by_end.end() && (*ending)->last_call == call; ++ending)
-      arena.give_back((*ending)->offset, (*ending)->bytes);
+      (is_small(*ending) ? small : large).give_back((*ending)->offset, (*ending)->bytes);
   }
-  schedule.arena_bytes = arena.size();
+  for (Home* home : by_start) home->offset += is_small(home) ? large.size() : 0;
+  schedule.arena_bytes = large.size() + small.size();
 }
 
 }  // namespace

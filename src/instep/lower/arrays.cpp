@@ -51,6 +51,16 @@ Value checked(Value index, int64_t size, bool from_end) {
   return from_end ? select(index < 0, index + size, index) : index;
 }
 
+Value as_expanded_vector(Value index, Value x, int64_t dim) {
+  if (x.rank() < 2 || index.shape() != with_size(x.shape(), dim, index.size(dim))) return {};
+  const Shape strides = context().strided(index).strides;
+  for (const int64_t other : other_dims(x.rank(), {dim})) {
+    if (strides[other] != 0 && index.size(other) > 1) return {};
+  }
+  const Shape vector = with_size(Shape(x.rank(), 1), dim, index.size(dim));
+  return as_indices(flatten(slice(index, Shape(x.rank(), 0), vector)));
+}
+
 Value coordinates(const Values& parts) {
   Shape shape;
   for (const Value part : parts) shape = broadcast_shapes(shape, part.shape());

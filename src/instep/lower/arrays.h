@@ -28,7 +28,10 @@ Value coordinates_along(Value index, int64_t dim);
 
 // Picks slices of `x`. The dimensions of `index` take the place of `dim`.
 Value take(Value x, int64_t dim, Value index);
-// Its inverse, which combines `slices` into `x`. Indices out of range are skipped.
+// If an argument's indices along `dim` are one vector, expanded to the other sizes of `x`, that
+// vector, which picks whole slices. Otherwise null.
+Value as_expanded_vector(Value index, Value x, int64_t dim);
+// The inverse of `take`, which combines `slices` into `x`. Indices out of range are skipped.
 Value put(Value x, int64_t dim, Value index, Value slices, const Combine& combine);
 inline Value take_along(Value x, int64_t dim, Value index) {
   return gather(x, coordinates_along(index, dim));

@@ -8,6 +8,7 @@
 #include <c10/util/Exception.h>
 
 #include "instep/graph/outline.h"
+#include "instep/interpreter/fragments.h"
 #include "instep/runtime/compiled.h"
 
 namespace instep::runtime {
@@ -38,7 +39,9 @@ int64_t break_even_of(const graph::Program& program) {
   constexpr double kGainOfALoop = 0.3;
   constexpr double kGainOfAByte = 1.5e-5;
   constexpr double kGainOfACachedByte = 5e-6;
-  constexpr int64_t kMostCachedBytes = int64_t{2} << 20U;
+  // Where a part of an array is written, XLA often copies all of it.
+  constexpr double kLossOfAByte = 2e-4;
+  constexpr double kMostCachedBytes = 2 << 20U;
   const graph::Outline outline(program);
   double cost = kCostOfAProgram;
   double gain = -kLossOfAKernel;
@@ -47,9 +50,14 @@ int64_t break_even_of(const graph::Program& program) {
     if (!outline.is_repeat[i]) cost += call.is_kernel() ? kCostOfAKernel : kCostOfALoop;
     gain += call.is_kernel() ? -kLossOfAKernel : kGainOfALoop;
     if (call.is_kernel()) continue;
-    for (const hlo::Type& type : call.results) {
-      gain += static_cast<double>(type.bytes()) *
-              (type.bytes() > kMostCachedBytes ? kGainOfAByte : kGainOfACachedByte);
+    const interpreter::Routine& routine = interpreter::routine_of(call);
+    for (size_t k = 0; k < call.results.size(); ++k) {
+      const auto bytes = static_cast<double>(call.results[k].bytes());
+      if (routine.sweep) {
+        gain += bytes * (bytes > kMostCachedBytes ? kGainOfAByte : kGainOfACachedByte);
+      } else if (routine.updates_a_copy && !routine.may_overwrite[k].empty()) {
+        gain -= bytes * kLossOfAByte;
+      }
     }
   }
   return gain < 1 ? std::numeric_limits<int64_t>::max() : static_cast<int64_t>(cost / gain) + 1;
@@ -67,14 +75,12 @@ bool Chooser::interprets(const graph::Step& step, graph::Ending ending) {
   History& history = history_of(step.compiled->digest());
   ++history.runs;
   const Compiling mode = compiling();
-  const auto needs_compiler = [](const graph::FragmentPtr& call) {
-    return call->runner == graph::Runner::kCompiler;
-  };
-  if (mode == Compiling::kWhenItPays && !history.is_compiled)
-    history.is_compiled = pays(program, history);
-  const bool is_compiled = mode == Compiling::kAlways ||
-                           (mode == Compiling::kWhenItPays && history.is_compiled) ||
-                           std::ranges::any_of(program.calls, needs_compiler);
+  const bool needs_compiler =
+      std::ranges::count(program.calls, graph::Runner::kCompiler, &graph::Fragment::runner) > 0;
+  const bool may_choose = mode == Compiling::kWhenItPays && !needs_compiler;
+  if (may_choose && !history.is_compiled) history.is_compiled = pays(program, history);
+  const bool is_compiled =
+      may_choose ? history.is_compiled : needs_compiler || mode == Compiling::kAlways;
   history.programs_known = programs_;
   has_seen_backward_ |= program.backward_end > 0;
   if (ending != graph::Ending::kOwnAccord && std::exchange(has_seen_backward_, false))

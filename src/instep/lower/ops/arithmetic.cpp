@@ -133,8 +133,24 @@ INSTEP_POINTWISE("heaviside", kExact, heaviside);
 INSTEP_POINTWISE("signbit", kExact, sign_bit);
 INSTEP_POINTWISE("copysign.Tensor", kToFloat,
                  [](Value x, Value y) { return select(sign_bit(y), -abs(x), abs(x)); });
-INSTEP_POINTWISE("nextafter", kExact,
-                 [](Value from, Value to) { return binary("chlo.next_after", from, to); });
+
+// The interpreter widens halves, so theirs is a step among integers that are in the same order.
+Value next_after(Value from, Value to) {
+  if (!is_half(from.dtype())) return binary("chlo.next_after", from, to);
+  constexpr int kSign = -0x8000;
+  const auto rank_of = [](Value x) {
+    const Value bits = convert(bitcast(x, DType::kI16), DType::kI32);
+    return select(bits < 0, kSign - bits, bits);
+  };
+  const Value rank = rank_of(from);
+  const Value next = rank + select(rank < rank_of(to), scalar_like(rank, 1), -1);
+  const Value bits = select((next < 0) | (rank < 0), kSign - next, next);
+  const Value moved =
+      select(equal(rank, rank_of(to)), to, bitcast(convert(bits, DType::kI16), to.dtype()));
+  return select(not_equal(from, from), from, select(not_equal(to, to), to, moved));
+}
+
+INSTEP_POINTWISE("nextafter", kExact, next_after);
 
 }  // namespace
 }  // namespace instep::lower

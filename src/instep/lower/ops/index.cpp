@@ -21,6 +21,7 @@ Value gather_along(Value x, int64_t dim, Value index) {
   for (const int64_t other : other_dims(x.rank(), {dim})) {
     require(where.size(other) <= x.size(other), "the index is too large");
   }
+  if (const Value vector = as_expanded_vector(index, x, dim)) return take(x, dim, vector);
   return reshape(take_along(x, dim, where), index.shape());
 }
 

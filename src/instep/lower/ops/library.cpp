@@ -35,16 +35,29 @@ torch::jit::Stack run_on_samples(const Arguments& arguments) {
   return stack;
 }
 
-}  // namespace
-
-Values call_library(Context& context) {
-  require(context.target().has_kernels, "no kernels on this platform");
+Values call_kernel(Context& context, std::vector<Type> types) {
   const Arguments& arguments = context.arguments();
-  const torch::jit::Stack samples = run_on_samples(arguments);
   Values operands;
   for (size_t i = 0; i < arguments.values.size(); ++i) {
     if (arguments.values[i].isTensor()) operands.push_back(context.tensor(i));
   }
+  // An error inside a program would cost the step all its results, so it comes out as a flag.
+  types.push_back({.dtype = DType::kBool});
+  Values results = call_cpu_kernel("library", operands, types,
+                                   {{"op", arguments.schema.name()},
+                                    {"overload", arguments.schema.overload_name()},
+                                    {"arguments", encode_arguments(arguments.values)}});
+  context.check_values(results.back(),
+                       "it cannot take these values. Run it on CPU tensors to see why.");
+  results.pop_back();
+  return results;
+}
+
+}  // namespace
+
+Values call_library(Context& context) {
+  require(context.target().has_kernels, "no kernels on this platform");
+  const torch::jit::Stack samples = run_on_samples(context.arguments());
   std::vector<Type> types;
   std::vector<Dims> orders;
   for (const c10::IValue& sample : samples) {
@@ -53,14 +66,7 @@ Values call_library(Context& context) {
     types.push_back(type_of(tensor));
     orders.push_back(memory_order(tensor.sizes(), tensor.strides()));
   }
-  // An error inside a program would cost the step all its results, so it comes out as a flag.
-  types.push_back({.dtype = DType::kBool});
-  const Values results = call_cpu_kernel("library", operands, types,
-                                         {{"op", arguments.schema.name()},
-                                          {"overload", arguments.schema.overload_name()},
-                                          {"arguments", encode_arguments(arguments.values)}});
-  context.check_values(results.back(),
-                       "it cannot take these values. Run it on CPU tensors to see why.");
+  const Values results = call_kernel(context, types);
   Values outputs;
   for (size_t next = 0; const c10::IValue& sample : samples) {
     if (!sample.toTensor().defined()) {
@@ -72,6 +78,8 @@ Values call_library(Context& context) {
   }
   return outputs;
 }
+
+Values by_library(const Values& lowered) { return call_kernel(context(), types_of(lowered)); }
 
 namespace {
 
@@ -94,7 +102,7 @@ constexpr std::array kOps{
     "special_scaled_modified_bessel_k0", "special_scaled_modified_bessel_k1",
 
     "grid_sampler_2d", "grid_sampler_2d_backward", "grid_sampler_3d", "grid_sampler_3d_backward",
-    "_cdist_forward", "_cdist_backward", "_pdist_forward", "_pdist_backward", "histc",
+    "_cdist_forward", "_cdist_backward", "_pdist_forward", "_pdist_backward",
 };
 // clang-format on
 

@@ -40,15 +40,17 @@ Value scatter_along(Value self, int64_t dim, Value index, Value source, const st
   dim = wrap_dim(dim, self.rank());
   if (index.count() == 0) return self;
   const Value x = at_least_1d(self);
-  index = at_least_1d(checked(index, x.size(dim)));
+  const Value given = std::exchange(index, at_least_1d(checked(index, x.size(dim))));
   require(index.rank() == x.rank(), "the ranks differ");
   for (const int64_t other : other_dims(x.rank(), {dim})) {
     require(index.size(other) <= x.size(other), "the index is too large");
   }
   source = slice(at_least_1d(source), Shape(x.rank(), 0), index.shape());
+  const Value vector = as_expanded_vector(given, x, dim);
   const Value where = coordinates_along(index, dim);
   const Writer write = [&](Value array, Value updates, const Combine& combine) {
-    return scatter(array, where, updates, combine);
+    return vector ? put(array, dim, vector, updates, combine)
+                  : scatter(array, where, updates, combine);
   };
   return reshape(write_into(x, source, write, how, include_self), self.shape());
 }
