@@ -51,13 +51,18 @@ def lengths(steps: int, device: str) -> Work:
     return lambda: [step(model(rows.to(device))).item() for rows in batches]
 
 
+def in_memory(model: Any) -> Any:
+    """Eager would otherwise read its weights from the file as it needs them."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model
+
+
 def pretrained(name: str, device: str) -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()  # So that eager does not wait for the disk later.
-    return model.to(device), AutoTokenizer.from_pretrained(name)
+    return in_memory(model).to(device), AutoTokenizer.from_pretrained(name)
 
 
 def generate(name: str, settings: dict[str, Any], device: str) -> Work:
@@ -83,7 +88,7 @@ def evaluate(device: str) -> Work:
     tokenizer = AutoTokenizer.from_pretrained(name)
     rows = [{**tokenizer(words(random.randint(5, 50))), "label": i % 2} for i in range(160)]
     trainer = Trainer(
-        AutoModelForSequenceClassification.from_pretrained(name),
+        in_memory(AutoModelForSequenceClassification.from_pretrained(name)),
         TrainingArguments(tempfile.gettempdir(), use_cpu=device == "cpu", disable_tqdm=True),
         processing_class=tokenizer,
         compute_metrics=lambda x: {"accuracy": (x.predictions.argmax(-1) == x.label_ids).mean()},

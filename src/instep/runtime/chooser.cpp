@@ -17,7 +17,7 @@ namespace {
 // A loop's first step or two often differ from the rest.
 constexpr int64_t kFewestRuns = 3;
 // How long a training loop that has settled is expected to go on.
-constexpr int64_t kStepsAhead = 100;
+constexpr int64_t kStepsAhead = 200;
 
 Compiling compiling_by_environment() {
   const char* given = std::getenv("INSTEP_COMPILE");
