@@ -58,6 +58,13 @@ def either_way(request):
         yield
 
 
+@pytest.fixture(params=["kernel", "plain"])
+def each_path(request):
+    previous = core.set_cpu_kernels(request.param == "kernel")
+    yield
+    core.set_cpu_kernels(previous)
+
+
 @pytest.fixture
 def all_on_device():
     """Small integer ops would otherwise run on the host, and their lowerings go untested."""

@@ -6,48 +6,29 @@ python tests/opinfo.py --samples 4 topk   # Entries whose names match, with a fe
 
 import argparse
 import collections
-import multiprocessing
-import os
 import random
 import re
 import sys
 import warnings
 
 from instep._base.native import core
+from isolation import results_of
 from opinfo_checks import CHECKS, ENTRIES, KNOWN_FAILURES, Verdict, check_entry, prepare
 
 KINDS = ("on the device", "falls back", "raises", "wrong", "crashes")
-# For one entry. One that hangs counts as a crash.
-DEADLINE_SECONDS = 900
-
-
-def work(names, checks, options, pipe):
-    prepare()
-    core.set_cpu_kernels(not options.plain)
-    warnings.simplefilter("ignore")
-    for name in names:
-        pipe.send({check: check_entry(name, check, options.samples) for check in checks})
-    os._exit(0)
 
 
 def verdicts(names, checks, options):
-    """Yields each entry's. They come from a child process, so that a crash is one more verdict."""
-    fork = multiprocessing.get_context("fork")
-    waiting = collections.deque(names)
-    while waiting:
-        ours, theirs = fork.Pipe(duplex=False)
-        child = fork.Process(target=work, args=(list(waiting), checks, options, theirs))
-        child.start()
-        theirs.close()
-        try:
-            while waiting:
-                if not ours.poll(DEADLINE_SECONDS):
-                    child.kill()
-                found = ours.recv()
-                yield waiting.popleft(), found
-        except EOFError:
-            yield waiting.popleft(), dict.fromkeys(checks, Verdict("crashes"))
-        child.join()
+    def set_up():
+        prepare()
+        core.set_cpu_kernels(not options.plain)
+        warnings.simplefilter("ignore")
+
+    def check_all(name):
+        return {check: check_entry(name, check, options.samples) for check in checks}
+
+    for name, found in results_of(check_all, names, set_up):
+        yield name, found or dict.fromkeys(checks, Verdict("crashes"))
 
 
 def print_table(results, checks):

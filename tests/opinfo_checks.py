@@ -28,7 +28,7 @@ KNOWN_FAILURES = {
 
 # Their results' values are unspecified.
 UNINITIALIZED = ("empty", "new_empty", "resize_")
-# Among equal values, which index comes back is unspecified.
+# Among equal values, which index comes back is unspecified, and off the CPU it is another.
 BREAK_TIES = ("topk", "kthvalue", "mode", "median", "nanmedian")
 
 # Relative and absolute: PyTorch's own for comparing its devices, and for bfloat16 two roundings.

@@ -57,6 +57,16 @@ def compiling(when):
         core.set_compiling(previous)
 
 
+def peak_bytes_of(action):
+    """What the device holds at most while it runs, beyond what it held before."""
+    instep.sync(wait=True)
+    torch.xla.reset_peak_memory_stats()
+    before = torch.xla.memory_allocated()
+    action()
+    instep.sync(wait=True)
+    return torch.xla.max_memory_allocated() - before
+
+
 def has_kernels():
     """Without the CPU's kernels, products and the like are left to the compiler."""
     setting = core.set_cpu_kernels(True)

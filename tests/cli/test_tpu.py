@@ -98,9 +98,9 @@ def test_each_family_of_lowerings_compiles(tmp_path):
     )
     dumps = [path.read_text() for path in tmp_path.iterdir()]
     assert len(facts["programs"]) == len(dumps)
-    # That family calls PyTorch's CPU kernels, which a TPU cannot.
+    # Three families call CPU kernels. For the last two, a TPU gets PyTorch's own formulas.
     assert [each["op"] for each in facts["fallbacks"]] == ["aten::special_i0e"]
-    del sources["library"]
+    del sources["library"], sources["cross_entropy"], sources["recurrence"]
     compiled = set(re.findall(r"private @aten__(\w+)_\d+\(", "".join(dumps)))
     for path in sources.values():
         assert compiled & set(re.findall(r'INSTEP_\w+\("(\w+)', path.read_text())), path.name

@@ -1,143 +1,16 @@
 """The ops that have CPU kernels, with those and as plain StableHLO, against eager PyTorch."""
 
 import math
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from kernel_support import FLOATS, MARKS, channels_last, check, randn, values_and_gradients
 
-from instep._base.native import core
-from support import Job, counting
+from support import assert_same_bits, counting
 
-pytestmark = [
-    pytest.mark.usefixtures("either_way"),
-    pytest.mark.usefixtures("all_on_device"),
-    pytest.mark.cpu_only("it tests the CPU's kernels"),
-]
-
-# Errors are measured against the largest element of each result, in rounding steps of its dtype.
-ROUNDINGS = {torch.float32: 16, torch.float64: 64, torch.bfloat16: 2, torch.float16: 2}
-FLAGS = set(Path("/proc/cpuinfo").read_text().split())
-# The builds of the tuned kernels that this processor can run, whoever made it.
-BUILDS = [name for name, flag in (("avx512", "avx512f"), ("avx2", "avx2")) if flag in FLAGS]
-TUNED = {"INSTEP_TUNED_KERNELS": "1"}
-
-
-@pytest.fixture(params=["kernel", "plain"])
-def each_path(request):
-    previous = core.set_cpu_kernels(request.param == "kernel")
-    yield
-    core.set_cpu_kernels(previous)
-
-
-def values_and_gradients(cases, convert):
-    results = []
-    for function, *operands in cases:
-        operands = [convert(x).detach().requires_grad_(x.is_floating_point()) for x in operands]
-        output = function(*operands)
-        results.append(output.detach())
-        if output.requires_grad:
-            # Small integers, which every dtype holds exactly.
-            cotangent = (torch.arange(output.numel()) * 7 % 5 - 2).view(output.shape).to(output)
-            inputs = [x for x in operands if x.requires_grad]
-            grads = torch.autograd.grad(output, inputs, cotangent, allow_unused=True)
-            results += [grad for grad in grads if grad is not None]
-    return results
-
-
-def check(cases, dtype=torch.float32):
-    """Each case is a function and its operands. All run in one program, and again in float64."""
-
-    def rounded(x):
-        return x.to(dtype) if x.is_floating_point() else x
-
-    def exact(x):
-        return rounded(x).double() if x.is_floating_point() else x
-
-    with counting() as counts:
-        actual = [x.cpu() for x in values_and_gradients(cases, lambda x: rounded(x).to("xla"))]
-    assert counts["fallbacks"] == {}
-    expected = values_and_gradients(cases, exact)
-    for i, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        assert ours.dtype == dtype
-        largest = max(theirs.nan_to_num(0, 0, 0).abs().flatten().tolist(), default=0)
-        torch.testing.assert_close(
-            ours.double(),
-            theirs,
-            rtol=0,
-            atol=ROUNDINGS[dtype] * torch.finfo(dtype).eps * largest,
-            equal_nan=True,
-            msg=lambda words, i=i: f"Result {i}: {words}",
-        )
-
-
-def randn(*shapes):
-    return [torch.randn(shape) for shape in shapes]
-
-
-def channels_last(x):
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
-
-
-def convolutions():
-    up1, up2, up3 = F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
-    return [
-        (partial(F.conv1d, stride=3, padding=4), *randn((2, 3, 11), (5, 3, 2), (5,))),
-        (partial(F.conv2d, stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2),
-         *randn((3, 4, 8, 7), (6, 2, 3, 2), (6,))),
-        (partial(F.conv2d, padding=1, groups=3),
-         *map(channels_last, randn((2, 3, 5, 4), (6, 1, 3, 3)))),
-        (partial(F.conv3d, stride=2, padding=(0, 1, 1)), *randn((1, 2, 4, 5, 6), (3, 2, 2, 3, 1))),
-        (partial(up1, stride=1, dilation=3, output_padding=2), *randn((2, 3, 4), (3, 2, 3), (2,))),
-        (partial(up2, stride=(2, 3), padding=(2, 0), output_padding=1, groups=2),
-         *randn((2, 4, 5, 3), (4, 3, 3, 2), (6,))),
-        (partial(up3, stride=2), *map(channels_last, randn((2, 2, 2, 3, 2), (2, 3, 1, 2, 3)))),
-        (F.conv2d, *randn((0, 2, 4, 4), (3, 2, 3, 3), (3,))),
-        (up2, *randn((0, 2, 4, 4), (2, 3, 3, 3), (3,))),
-        (lambda x, w: F.conv2d(x[1:, :, ::2].mT, w.mT), *randn((3, 5, 6), (2, 2, 2, 3))),
-    ]  # fmt: skip
-
-
-@pytest.mark.usefixtures("each_path")
-@pytest.mark.parametrize("dtype", ROUNDINGS, ids=str)
-def test_convolutions(dtype):
-    check(convolutions(), dtype)
-
-
-def test_convolutions_with_many_channels():
-    def both_formats(function, *shapes):
-        x, weight, *bias = randn(*shapes)
-        last = channels_last(x), channels_last(weight)
-        return [(function, x, weight, *bias), (function, *last, *bias)]
-
-    uneven = partial(F.conv2d, stride=(2, 3), padding=(3, 1), dilation=(2, 1), groups=2)
-    upward = partial(F.conv_transpose2d, stride=(1, 2), dilation=(3, 2), padding=1, groups=2)
-    check(
-        both_formats(partial(F.conv2d, padding=1), (3, 48, 25, 23), (35, 48, 3, 3), (35,))
-        + both_formats(uneven, (2, 26, 9, 12), (34, 13, 3, 2), (34,))
-        + both_formats(partial(F.conv2d, stride=2), (2, 16, 8, 8), (32, 16, 1, 1))
-        + both_formats(partial(F.conv2d, stride=2, padding=3), (2, 3, 20, 20), (16, 3, 7, 7))
-        + both_formats(partial(upward, output_padding=(2, 1)), (2, 24, 4, 5), (24, 17, 2, 3), (34,))
-        + both_formats(partial(F.conv1d, stride=4, padding=5), (1, 12, 2), (12, 12, 3))
-        + both_formats(partial(F.conv3d, stride=(1, 2, 2)), (2, 12, 4, 5, 6), (20, 12, 2, 3, 2))
-    )
-
-
-def test_convolutions_keep_eagers_memory_format():
-    def strides(device):
-        found = []
-        for image_format in torch.clone, channels_last:
-            for filter_format in torch.clone, channels_last:
-                x = image_format(torch.ones(2, 3, 5, 5)).to(device).requires_grad_()
-                weight = filter_format(torch.ones(4, 3, 2, 2)).to(device).requires_grad_()
-                y = F.conv2d(x, weight)
-                found += [each.stride() for each in (y, *torch.autograd.grad(y, (x, weight), y))]
-        return found
-
-    assert strides("xla") == strides("cpu")
+pytestmark = MARKS
 
 
 @pytest.mark.parametrize(
@@ -182,7 +55,7 @@ def products(make):
 
 
 @pytest.mark.usefixtures("each_path")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_products(dtype):
     ignored = torch.tensor([math.nan])
     without_addend = [
@@ -193,7 +66,8 @@ def test_products(dtype):
     check(products(randn) + without_addend, dtype)
 
 
-def test_products_of_every_layout_and_remainder():
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_products_of_every_layout_and_remainder(dtype):
     cases = [(torch.addmm, *randn((37,), (rows, 21), (21, 37))) for rows in range(8, 14)]
     # Each number of vectors in the last tile, whole and in part.
     widths = 8, 16, 29, 48, 53, 64, 65, 96, 120, 128
@@ -211,7 +85,7 @@ def test_products_of_every_layout_and_remainder():
         (torch.mm, *randn((16, 1), (1, 16))),
         (F.linear, *randn((2, 3, 5, 9), (11, 9), (11,))),
     ]
-    check(cases)
+    check(cases, dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int8], ids=str)
@@ -223,63 +97,6 @@ def test_products_of_integers_are_exact(dtype):
     assert counts["fallbacks"] == {}
 
 
-def attend(query, key, value, mask=None, **options):
-    return F.scaled_dot_product_attention(query, key, value, mask, **options)
-
-
-def attend_with_fixed_mask(query, key, value, mask, **options):
-    return attend(query, key, value, mask.detach(), **options)
-
-
-@pytest.mark.usefixtures("each_path")
-def test_attention():
-    def operands(heads=4):
-        return randn((2, 4, 5, 6), (2, heads, 7, 6), (2, heads, 7, 6))
-
-    visible = torch.rand(2, 1, 5, 7) < 0.6
-    visible[0, 0, 2] = False
-    check(
-        [
-            (attend, *operands(), visible),
-            (attend_with_fixed_mask, *operands(), torch.randn(5, 1)),
-            (attend, *operands(), torch.randn(1, 4, 5, 7)),  # This mask has a gradient.
-            (partial(attend, is_causal=True, enable_gqa=True), *operands(heads=2)),
-            (partial(attend, enable_gqa=True), *operands(heads=1), torch.randn(5, 7)),
-            (partial(attend, scale=0.7), *randn((3, 5, 6), (3, 7, 6), (3, 7, 2))),
-        ]
-    )
-
-
-@pytest.mark.usefixtures("each_path")
-def test_attention_of_queries_that_a_finite_mask_hides():
-    """float32 loses the scores under such a mask, so float64 is no oracle."""
-    mask = torch.zeros(5, 7)
-    mask[1], mask[3] = torch.finfo().min, -1e9
-    cases = [(attend_with_fixed_mask, *randn((2, 2, 5, 6), (2, 2, 7, 6), (2, 2, 7, 6)), mask)]
-    actual = [x.cpu() for x in values_and_gradients(cases, lambda x: x.to("xla"))]
-    torch.testing.assert_close(actual, values_and_gradients(cases, torch.clone))
-
-
-def test_attention_over_long_and_ragged_sequences():
-    def operands(queries, keys, width, key_heads=2):
-        return randn((2, 2, queries, width), *[(2, key_heads, keys, width)] * 2)
-
-    causal = partial(attend, is_causal=True, enable_gqa=True)
-    check(
-        [
-            (causal, *operands(211, 211, 16)),
-            (causal, *operands(100, 37, 20, key_heads=1)),
-            (causal, *operands(13, 130, 1)),
-            (causal, *operands(129, 128, 70)),
-            (attend, *operands(3, 2000, 8)),
-            (attend_with_fixed_mask, *operands(131, 77, 16), torch.randn(2, 1, 131, 77)),
-            (partial(attend, scale=-0.2), *operands(1, 300, 40)),
-            (attend, *operands(99, 50, 8), torch.rand(2, 1, 1, 50) < 0.7),
-            (lambda *each: attend(*(x.mT for x in each)), *operands(9, 9, 9)),
-        ]
-    )
-
-
 @pytest.mark.usefixtures("each_path")
 @pytest.mark.parametrize("function", [torch.softmax, torch.log_softmax])
 def test_softmax(function):
@@ -289,25 +106,10 @@ def test_softmax(function):
     check([(partial(function, dim=-1), x) for x in rows])
 
 
-def test_attention_drops_weights_and_differentiates_those_it_kept():
-    query, key = (x.to("xla") for x in randn((2, 4, 16, 16), (2, 2, 16, 16)))
-    # With these values, the output is the weights themselves.
-    value = torch.eye(16).expand(2, 2, 16, 16).to("xla").requires_grad_()
-    with counting() as counts:
-        whole = attend(query, key, value, enable_gqa=True).detach()
-        dropped = attend(query, key, value, dropout_p=0.25, enable_gqa=True)
-        dropped.sum().backward()
-        whole, dropped, grad = whole.cpu(), dropped.detach().cpu(), value.grad.cpu()
-    assert counts["fallbacks"] == {}
-    kept = dropped != 0
-    assert 0.7 < kept.float().mean() < 0.8
-    torch.testing.assert_close(dropped, whole * kept / 0.75)
-    torch.testing.assert_close(grad[..., 0], dropped.view(2, 2, 32, 16).sum(2))
-
-
-def test_gelu():
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_gelu(dtype):
     special = torch.tensor([math.nan, 0.0, -0.0, 1e-30, -20, 20])
-    check([(F.gelu, x) for x in (torch.linspace(-7, 7, 70001), special, *randn((), (3, 5)))])
+    check([(F.gelu, x) for x in (torch.linspace(-7, 7, 70001), special, *randn((), (3, 5)))], dtype)
 
 
 def test_gelu_of_small_numbers_is_as_exact_as_of_large_ones():
@@ -317,12 +119,36 @@ def test_gelu_of_small_numbers_is_as_exact_as_of_large_ones():
     )
 
 
-def test_layer_norm():
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_layer_norm(dtype):
     def norm(x, weight, bias):
         return F.layer_norm(x, weight.shape, weight, bias)
 
     sizes = (3, 5), (64, 16), (65, 64), (330, 37), (700, 200)
-    check([(norm, *randn((rows, width), (width,), (width,))) for rows, width in sizes])
+    check([(norm, *randn((rows, width), (width,), (width,))) for rows, width in sizes], dtype)
+
+
+@pytest.mark.usefixtures("each_path")
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_group_norm(dtype):
+    def norm(groups):
+        return lambda x, *affine: F.group_norm(x, groups, *affine)
+
+    images, weight, bias = randn((3, 30, 17, 23), (30,), (30,))
+    check(
+        [
+            (norm(5), images + 3, weight, bias),
+            (norm(30), channels_last(images), weight, bias),
+            (norm(1), images[:, :, ::2], weight),
+            (norm(2), torch.randn(5, 6, 7)),
+        ],
+        dtype,
+    )
+
+
+def test_group_norm_keeps_channels_last():
+    x = channels_last(torch.randn(2, 8, 5, 6))
+    assert F.group_norm(x.to("xla"), 2).stride() == F.group_norm(x, 2).stride()
 
 
 @pytest.mark.usefixtures("each_path")
@@ -342,7 +168,8 @@ def test_sums_across_rows():
 
 
 @pytest.mark.usefixtures("each_path")
-def test_batch_norm():
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_batch_norm(dtype):
     def normalize(x, weight=None, bias=None):
         return F.batch_norm(x, None, None, weight, bias, training=True)
 
@@ -359,7 +186,8 @@ def test_batch_norm():
             (lambda x, weight: normalize(x[:, :, ::2].mT, weight), images, weight),
             *((normalize, x) for x in randn((70, 3), (9, 1, 4), (1, 5, 7))),
             (running_statistics, images * 2 + 1),
-        ]
+        ],
+        dtype,
     )
 
 
@@ -373,13 +201,14 @@ def test_max_pool():
 
 @pytest.mark.usefixtures("each_path")
 @pytest.mark.parametrize("kind", [torch.optim.Adam, partial(torch.optim.AdamW, maximize=True)])
-def test_fused_adam(kind):
+@pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}, {}], ids=str)
+def test_adam(kind, options):
     start = [*randn((), (70001,)), channels_last(torch.randn(4, 3, 2, 5))]
     grads = [[torch.randn_like(x) for x in start] for _ in range(3)]
 
     def train(device):
         weights = [x.to(device, copy=True) for x in start]
-        optimizer = kind(weights, lr=0.1, betas=(0.8, 0.99), weight_decay=0.2, fused=True)
+        optimizer = kind(weights, lr=0.1, betas=(0.8, 0.99), weight_decay=0.2, **options)
         kept = [x.clone() for x in weights]  # Must not see the updates, which are in place.
         for each in grads:
             for weight, grad in zip(weights, each, strict=True):
@@ -388,6 +217,26 @@ def test_fused_adam(kind):
         return [x.cpu() for x in weights + kept]
 
     torch.testing.assert_close(train("xla"), train("cpu"))
+
+
+def test_a_graph_that_adam_has_outdated_raises():
+    weight = torch.ones(3).to("xla").requires_grad_()
+    loss = weight.square().sum()
+    loss.backward(retain_graph=True)
+    torch.optim.Adam([weight]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
+def test_a_weight_that_is_listed_twice_takes_two_steps():
+    def trained(device):
+        weight = torch.ones(3).to(device).requires_grad_()
+        weight.square().sum().backward()
+        torch.optim.Adam([weight, weight], lr=0.1).step()
+        return weight.detach().cpu()
+
+    torch.testing.assert_close(trained("xla"), trained("cpu"))
 
 
 def test_a_slight_weight_decay_does_not_drift_from_eagers():
@@ -404,30 +253,9 @@ def test_a_slight_weight_decay_does_not_drift_from_eagers():
     torch.testing.assert_close(trained("xla"), trained("cpu"), rtol=0, atol=1e-6)
 
 
-SAME_BITS = """
-import hashlib, os, sys
-os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
-import torch, torch.nn.functional as F, instep
+def test_a_pick_among_equal_values_is_eagers():
+    def picks(x):
+        return x.topk(2), x.topk(3, 0, sorted=False), x.kthvalue(4), x.median(1), x.nanmedian(0)
 
-torch.manual_seed(0)
-shapes = (3, 16, 41, 45), (24, 16, 3, 3), (70, 45), (70,)
-x, filters, weight, bias = inputs = [torch.randn(s).to("xla").requires_grad_() for s in shapes]
-y = F.batch_norm(F.conv2d(x, filters, padding=1), None, None, training=True)
-y = F.gelu(F.linear(F.scaled_dot_product_attention(y, y, y), weight, bias)).log_softmax(-1)
-y.backward(y.detach())
-torch.optim.AdamW(inputs, fused=True).step()
-results = [y, *inputs, *(each.grad for each in inputs)]
-print(hashlib.sha256(b"".join(r.detach().cpu().numpy().tobytes() for r in results)).hexdigest())
-"""
-
-
-def test_results_do_not_depend_on_the_number_of_cores():
-    one, two = (Job(sys.executable, "-c", SAME_BITS, n, env=TUNED).succeed().stdout for n in (1, 2))
-    assert one == two
-
-
-@pytest.mark.parametrize("capability", [*BUILDS, "default"])
-def test_the_kernels_of_each_instruction_set(capability):
-    chosen = "(products or attention or softmax or gelu or channels) and not plain"
-    command = sys.executable, "-m", "pytest", __file__, "-p", "no:cacheprovider", "-k", chosen
-    Job(*command, env=TUNED | {"ATEN_CPU_CAPABILITY": capability}).succeed()
+    x = torch.randn(9, 40).round()
+    assert_same_bits(picks(x.to("xla")), picks(x))

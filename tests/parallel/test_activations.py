@@ -143,6 +143,26 @@ def test_dropout_draws_what_one_device_would(launch):
         assert_close(found, expected)
 
 
+def test_attention_on_split_heads_drops_what_one_device_would(launch):
+    def replica(model):
+        whole, results = copy.deepcopy(model).to("xla"), []
+        instep.parallelize(model, instep.Mesh(tensor=2))
+        for each in whole, model:
+            torch.xla.manual_seed(1)
+            loss = each(rows := tokens(0).to("xla"), labels=rows).loss
+            loss.backward()
+            results.append(
+                [loss.detach().cpu(), each.model.layers[0].input_layernorm.weight.grad.cpu()]
+            )
+        return results
+
+    model = llama().train()
+    for layer in model.model.layers:
+        layer.self_attn.attention_dropout = 0.5
+    for expected, found in launch(replica, model, replicas=2):
+        assert_close(found, expected)
+
+
 def test_activations_stay_split_between_the_layers(launch):
     def replica(model):
         instep.parallelize(model, instep.Mesh(tensor=2), PLAN, sequence_parallel=True)

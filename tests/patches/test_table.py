@@ -92,3 +92,7 @@ def test_forward_hooks_still_cannot_stand_for_a_wrapped_call():
     with pytest.raises(KeyboardInterrupt):
         layer(0)
     assert not ended
+
+
+def test_torchscript_compiles_a_function_that_has_been_patched():
+    Job(sys.executable, "-c", "import instep, torch.distributed.optim").succeed()

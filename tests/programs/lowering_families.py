@@ -56,6 +56,10 @@ def convolution():
     return F.conv2d(x, weight, floats(4), 2, 1, groups=2), F.conv_transpose2d(x, weight, stride=2)
 
 
+def cross_entropy():
+    return [F.cross_entropy(floats(64, 4096), integers(64))]
+
+
 def cumulative():
     x = floats(3, 5)
     return x.cumsum(1), x.detach().cumprod(0), *x.cummax(1), integers(5).cumsum(0)
@@ -85,6 +89,14 @@ def grad_scaler():
     grad, found, scale = (floats(1).detach() for _ in range(3))
     torch._amp_foreach_non_finite_check_and_unscale_([grad], found, scale)
     return grad, torch._amp_update_scale_(scale, integers(1).int(), found, 2, 0.5, 10)
+
+
+def grouped_product():
+    return [torch._grouped_mm(floats(40, 8), floats(3, 8, 16), integers(3).cumsum(0).int())]
+
+
+def histogram():
+    return [torch.histc(integers(9), 4, 0, 3)]
 
 
 def index():
@@ -153,6 +165,10 @@ def random():
     )
 
 
+def recurrence():
+    return [torch.nn.LSTM(3, 4).to("xla")(floats(2, 2, 3))[0]]
+
+
 def reduce():
     x = floats(3, 8)
     return x.sum(0), x.var(1), *x.max(1), x.argmin(), x.norm(), (x > 0).all(), integers(4).prod()
@@ -185,10 +201,10 @@ def weight_norm():
 
 
 FAMILIES = (
-    activation, advanced_index, arithmetic, attention, channel_norm, convolution, cumulative,
-    division, embedding, fill, functions, grad_scaler, index, library, logic, loss, matmul, norm,
-    optimizer, order, polynomial, pool, random, reduce, resample, scatter, shape, softmax,
-    weight_norm,
+    activation, advanced_index, arithmetic, attention, channel_norm, convolution, cross_entropy,
+    cumulative, division, embedding, fill, functions, grad_scaler, grouped_product, histogram,
+    index, library, logic, loss, matmul, norm, optimizer, order, polynomial, pool, random,
+    recurrence, reduce, resample, scatter, shape, softmax, weight_norm,
 )  # fmt: skip
 
 if __name__ == "__main__":

@@ -78,6 +78,14 @@ def fuses():
     return weight.lt(1).all()
 
 
+def steps_in_one_op(foreach):
+    weight = torch.ones(99, device="xla", requires_grad=True)
+    weight.sum().backward()
+    with torch.profiler.profile() as profile:
+        torch.optim.AdamW([weight], foreach=foreach).step()
+    return any(event.name == "aten::_fused_adamw_" for event in profile.events())
+
+
 def compiles_into_the_step():
     double, x = torch.compile(lambda x: 2 * x, backend="openxla"), torch.ones(2).to("xla")
     return [double(x).sum().item() for _ in range(4)] == [4] * 4 and instep.metrics()["replays"]
@@ -411,6 +419,8 @@ ACCELERATOR = {
 PROBES = {
     "_seed_custom_device": seeds_the_device,
     "_get_fused_kernels_supported_devices": fuses,
+    "_single_tensor_adam": lambda: steps_in_one_op(foreach=False),
+    "_multi_tensor_adam": lambda: steps_in_one_op(foreach=True),
     "_no_grad_trunc_normal_": truncates_alike,
     "orthogonal_": orthogonalizes_alike,
     "lookup_backend": compiles_into_the_step,

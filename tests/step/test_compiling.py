@@ -273,7 +273,7 @@ def test_a_deep_model_compiles_little_more_than_a_shallow_one(tmp_path, monkeypa
 
 def test_the_update_is_not_compiled_again_for_a_new_length():
     model = Decoder(depth=3, width=28).to("xla")
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), amsgrad=True)  # It has no fused kernel.
     with compiling("always"):
         with counting() as first:
             train(model, [5], optimizer)

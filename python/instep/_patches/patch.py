@@ -47,6 +47,8 @@ class Patch:
 
         # Pickle finds a function by these, and the original's may name another place.
         patched.__qualname__, patched.__module__ = self.target.partition(":")[2], self.module
+        # TorchScript would compile the original's source among this module's names.
+        vars(patched)["__prepare_scriptable__"] = lambda: original
         is_static = isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod)
         setattr(owner, name, staticmethod(patched) if is_static else patched)
         return original, patched

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -32,6 +33,27 @@ def seed_xla_too(original: Any, seed: int) -> None:
 
 def add_xla(original: Any) -> list[str]:
     return [*original(), "xla"]
+
+
+def adam_in_one_pass(original: Any, *tensors: Any, **options: Any) -> None:
+    weights, grads, means, squares, _, counts = tensors
+    numbers = {name: options[name] for name in ("lr", "beta1", "beta2", "weight_decay", "eps")}
+    if (
+        not weights
+        or not weights[0].is_xla
+        or any(options[name] for name in ("amsgrad", "capturable", "differentiable"))
+        or any(options[name] is not None for name in ("grad_scale", "found_inf"))
+        or any(isinstance(number, Tensor) for number in numbers.values())
+        or torch.compiler.is_compiling()
+        or not core.suit_fused_adam(weights, grads, means, squares, counts)
+    ):
+        original(*tensors, **options)
+        return
+    torch._foreach_add_(counts, 1)
+    fused = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
+    fused(*tensors, amsgrad=False, maximize=options["maximize"], **numbers)
+    # The fused op does not, and a graph that saved the old weights must raise.
+    torch.autograd.graph.increment_version(weights + means + squares)
 
 
 def find_instep_for_openxla(original: Any, compiler_fn: Any) -> Any:

@@ -38,6 +38,15 @@ ALWAYS = [
         pytorch.add_xla,
         "fused=True is allowed on a fixed list of devices.",
     ),
+    *(
+        Patch(
+            f"torch.optim.adam:_{kind}_tensor_adam",
+            "params grads exp_avgs exp_avg_sqs max_exp_avg_sqs state_steps decoupled_weight_decay",
+            pytorch.adam_in_one_pass,
+            "Without fused=True, Adam records eight ops for each weight, where one kernel will do.",
+        )
+        for kind in ("single", "multi")
+    ),
     Patch(
         "torch._dynamo.backends.registry:lookup_backend",
         "compiler_fn",

@@ -69,7 +69,8 @@ void Advisor::note_sync() {
     warnings_.push_back(
         text("The read at ", *read.line,
              " cuts every step in two, and makes Python wait for the first part. Read after "
-             "optimizer.step(), or keep the value on the device, as torch.where does."));
+             "optimizer.step(), or keep the value on the device, as torch.where does. If the read "
+             "is a GradScaler's, pass fused=True to the optimizer."));
     has_notes_ = true;
   }
   cut_steps_ = std::move(cut_steps);

@@ -1,31 +1,34 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
-#include <string_view>
+
+#include "instep/base/elements.h"
 
 namespace instep {
 
 enum class InstructionSet : uint8_t { kNone, kAvx2, kAvx512 };
 
-// The build of cpu/simd that was measured to win on this kind of processor, if any. PyTorch's
-// ATEN_CPU_CAPABILITY limits it, as it limits PyTorch's own kernels. INSTEP_TUNED_KERNELS
-// asks for the widest that runs at all, so that any processor can test them.
-inline InstructionSet tuned_instruction_set() {
-  static const InstructionSet chosen = [] {
-    const char* const variable = std::getenv("ATEN_CPU_CAPABILITY");
-    const std::string_view limit = variable ? variable : "";
-    const bool is_forced = std::getenv("INSTEP_TUNED_KERNELS") != nullptr;
-    if (!(is_forced || __builtin_cpu_is("amd")) || !__builtin_cpu_supports("avx2") ||
-        !__builtin_cpu_supports("fma") || limit == "default") {
-      return InstructionSet::kNone;
-    }
-    // Zen 4 runs a 512-bit instruction as two halves, and gains nothing.
-    const bool is_wide =
-        __builtin_cpu_supports("avx512f") && (is_forced || !__builtin_cpu_is("amdfam19h"));
-    return is_wide && limit != "avx2" ? InstructionSet::kAvx512 : InstructionSet::kAvx2;
-  }();
-  return chosen;
+// The build of cpu/simd that suits this processor, if any. PyTorch's ATEN_CPU_CAPABILITY limits it,
+// as it limits PyTorch's own kernels.
+InstructionSet tuned_instruction_set();
+inline bool has_tuned_kernels() { return tuned_instruction_set() != InstructionSet::kNone; }
+
+// Whether that build multiplies such matrices faster than libtorch does. It does not compete with
+// MKL on Intel's processors, nor with oneDNN where there are instructions for 16-bit floats.
+// INSTEP_TUNED_KERNELS, as 1 or 0, gives the answer, so that any processor can test both ways.
+bool leads_in_products(Format format);
+
+// Likewise for attention and convolution. On AMD, libtorch's are slower in 16 bits than ours are by
+// widening, even with those instructions.
+inline bool leads_in_layers(Format format) {
+  return leads_in_products(format) || leads_in_products(Format::kFloat);
 }
+
+// Whether that build takes a product of these sizes. On Intel it takes those as long as a
+// vocabulary, since only its own keep their bits when they are made in parts.
+bool takes_product(Format format, int64_t height, int64_t depth, int64_t width);
+
+// It sums a product's terms in blocks of at most this many.
+constexpr int64_t kMostBlockDepth = 256;
 
 }  // namespace instep

@@ -3,8 +3,10 @@
 #include "instep/advice/advisor.h"
 #include "instep/bindings/bindings.h"
 #include "instep/device/checksum.h"
+#include "instep/device/fused.h"
 #include "instep/device/generator.h"
 #include "instep/device/storage.h"
+#include "instep/lower/dtype.h"
 #include "instep/pjrt/plugin_heap.h"
 
 namespace instep::bindings {
@@ -102,6 +104,10 @@ void bind_device(py::module_& module) {
              [](uint64_t stream) { return device::set_random_stream(-1, stream); });
   module.def("set_cpu_kernels",
              [](bool on) { return device::settings().use_cpu_kernels.exchange(on); });
+  module.def("narrow_floats_to",
+             [](at::ScalarType dtype) { device::settings().narrowed_to = lower::dtype_of(dtype); });
+  module.def("suit_fused_adam", device::suit_fused_adam);
+  module.def("keep_exact", [](const at::Tensor& x) { device::storage_of(x).is_exact = true; });
   py::enum_<runtime::Compiling>(module, "Compiling")
       .value("WHEN_IT_PAYS", runtime::Compiling::kWhenItPays)
       .value("ALWAYS", runtime::Compiling::kAlways)

@@ -1,44 +1,30 @@
-// Sums over all dimensions but one, which are slow in XLA, and batch norm, which is made of them.
+#include "instep/cpu/channels.h"
 
 #include <algorithm>
-#include <cmath>
-#include <vector>
-
-#include <ATen/ops/empty_like.h>
 
 #include "instep/base/vectorized.h"
-#include "instep/cpu/kernel.h"
+#include "instep/cpu/staging.h"
 
 namespace instep::cpu {
 namespace {
 
-// An array, and what to subtract from each of its channels.
-struct Centered {
+// Floats, and what to subtract from each of their channels.
+struct Terms {
+  Terms from(int64_t element) const { return {data + element, centers}; }
+
   const float* data;
   const float* centers;
-
-  Centered from(int64_t element, int64_t channel = 0) const {
-    return {data + element, centers + channel};
-  }
 };
 
-// Of a, and of a * b.
-template <class T>
-struct Sums {
-  T plain{};
-  T products{};
-};
-
-// a * a_factor + b * b_factor + addend, where each of those three has a number for each channel.
-struct Blend {
-  Centered a;
+struct BlendOfFloats {
+  Terms a;
   const float* a_factors;
   const float* b;
   const float* b_factors;
   const float* addends;
 };
 
-INSTEP_VECTORIZED Sums<float> sum_run(Centered a, Centered b, int64_t count) {
+INSTEP_VECTORIZED Sums<float> sum_run(Terms a, Terms b, int64_t count) {
   float plain = 0;
   float products = 0;
 #pragma omp simd reduction(+ : plain, products)
@@ -51,7 +37,7 @@ INSTEP_VECTORIZED Sums<float> sum_run(Centered a, Centered b, int64_t count) {
 
 // A few rows at once, which spares loads and stores of the sums.
 template <int64_t kRows>
-[[gnu::always_inline]] inline void add_few_rows(Centered a, Centered b, int64_t width,
+[[gnu::always_inline]] inline void add_few_rows(Terms a, Terms b, int64_t width,
                                                 Sums<float*> sums) {
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) {
@@ -68,8 +54,7 @@ template <int64_t kRows>
   }
 }
 
-INSTEP_VECTORIZED void add_rows(Centered a, Centered b, int64_t rows, int64_t width,
-                                Sums<float*> sums) {
+INSTEP_VECTORIZED void add_rows(Terms a, Terms b, int64_t rows, int64_t width, Sums<float*> sums) {
   constexpr int64_t kFew = 4;
   int64_t row = 0;
   for (; row + kFew <= rows; row += kFew) {
@@ -78,19 +63,19 @@ INSTEP_VECTORIZED void add_rows(Centered a, Centered b, int64_t rows, int64_t wi
   for (; row < rows; ++row) add_few_rows<1>(a.from(row * width), b.from(row * width), width, sums);
 }
 
-INSTEP_VECTORIZED void blend_run(Blend x, int64_t channel, int64_t begin, int64_t end, float* out) {
+INSTEP_VECTORIZED void blend_run(BlendOfFloats x, int64_t channel, int64_t count, float* out) {
   const float center = x.a.centers[channel];
   const float a_factor = x.a_factors[channel];
   const float b_factor = x.b_factors[channel];
   const float addend = x.addends[channel];
 #pragma omp simd
-  for (int64_t i = begin; i < end; ++i) {
+  for (int64_t i = 0; i < count; ++i) {
     out[i] = (x.a.data[i] - center) * a_factor + (x.b[i] * b_factor + addend);
   }
 }
 
-INSTEP_VECTORIZED void blend_rows(Blend x, int64_t width, int64_t begin, int64_t end, float* out) {
-  for (int64_t row = begin * width; row < end * width; row += width) {
+INSTEP_VECTORIZED void blend_rows(BlendOfFloats x, int64_t width, int64_t count, float* out) {
+  for (int64_t row = 0; row < count; row += width) {
 #pragma omp simd
     for (int64_t i = 0; i < width; ++i) {
       out[row + i] = (x.a.data[row + i] - x.a.centers[i]) * x.a_factors[i] +
@@ -99,165 +84,148 @@ INSTEP_VECTORIZED void blend_rows(Blend x, int64_t width, int64_t begin, int64_t
   }
 }
 
-// Dense float32 arrays of [outer, channels, inner] elements. Short stretches are summed in float32
-// and those in float64, in an order that does not depend on the threads.
-class Channels {
+// Two arrays as floats, which may be one.
+class StagedPair {
  public:
-  // `like` is dense, with its channels in dimension 1.
-  Channels(const Invocation& call, const at::Tensor& like)
-      : call_(call),
-        channels_(like.size(1)),
-        inner_(channels_ > 1 ? like.stride(1) : like.numel()),
-        outer_(like.numel() / channels_ / inner_),
-        zeros_(channels_) {}
+  StagedPair(Elements a, Elements b, int64_t most)
+      : are_one_(a.as<void>() == b.as<void>()), a_(a, most), b_(b, most) {}
 
-  int64_t count() const { return channels_; }
-  double samples() const { return static_cast<double>(outer_ * inner_); }
-  const float* zeros() const { return zeros_.data(); }
-
-  std::vector<Sums<double>> sums(Centered a, Centered b) const {
-    return inner_ == 1 ? sums_of_rows(a, b) : sums_of_runs(a, b);
-  }
-
-  void blend(const Blend& x, float* out) const {
-    const int64_t width = channels_ * inner_;
-    call_.parallel_for(outer_, kElementsForAThread / width + 1, [&](int64_t begin, int64_t end) {
-      if (inner_ == 1) return blend_rows(x, width, begin, end, out);
-      for (int64_t run = begin * channels_; run < end * channels_; ++run) {
-        blend_run(x, run % channels_, run * inner_, (run + 1) * inner_, out);
-      }
-    });
+  std::pair<const float*, const float*> read(int64_t first, int64_t count) const {
+    const float* const a = a_.read(first, count);
+    return {a, are_one_ ? a : b_.read(first, count)};
   }
 
  private:
-  std::vector<Sums<double>> sums_of_runs(Centered a, Centered b) const {
-    constexpr int64_t kStretch = 512;
-    std::vector<Sums<double>> totals(channels_);
-    call_.parallel_for(channels_, kElementsForAThread / (outer_ * inner_) + 1,
-                       [&](int64_t begin, int64_t end) {
-                         for (int64_t sample = 0; sample < outer_; ++sample) {
-                           for (int64_t channel = begin; channel < end; ++channel) {
-                             for (int64_t done = 0; done < inner_; done += kStretch) {
-                               const int64_t first = (sample * channels_ + channel) * inner_ + done;
-                               const auto [plain, products] =
-                                   sum_run(a.from(first, channel), b.from(first, channel),
-                                           std::min(kStretch, inner_ - done));
-                               totals[channel].plain += plain;
-                               totals[channel].products += products;
-                             }
-                           }
-                         }
-                       });
-    return totals;
-  }
-
-  std::vector<Sums<double>> sums_of_rows(Centered a, Centered b) const {
-    constexpr int64_t kStretch = 64;
-    const int64_t blocks = (outer_ + kStretch - 1) / kStretch;
-    std::vector<float> partial(2 * blocks * channels_);
-    const auto sums_of = [&](int64_t block) {
-      float* const plain = &partial[2 * block * channels_];
-      return Sums<float*>{plain, plain + channels_};
-    };
-    call_.parallel_for(
-        blocks, kElementsForAThread / (kStretch * channels_) + 1, [&](int64_t begin, int64_t end) {
-          for (int64_t block = begin; block < end; ++block) {
-            const int64_t first = block * kStretch * channels_;
-            add_rows(a.from(first), b.from(first), std::min(kStretch, outer_ - block * kStretch),
-                     channels_, sums_of(block));
-          }
-        });
-    std::vector<Sums<double>> totals(channels_);
-    for (int64_t block = 0; block < blocks; ++block) {
-      const auto [plain, products] = sums_of(block);
-      for (int64_t i = 0; i < channels_; ++i) {
-        totals[i].plain += plain[i];
-        totals[i].products += products[i];
-      }
-    }
-    return totals;
-  }
-
-  const Invocation& call_;
-  int64_t channels_;
-  int64_t inner_;
-  int64_t outer_;
-  std::vector<float> zeros_;
+  bool are_one_;
+  Stage a_;
+  Stage b_;
 };
-
-at::Tensor laid_out_like(const at::Tensor& x, const at::Tensor& like) {
-  for (int64_t dim = 0; dim < x.dim(); ++dim) {
-    if (x.size(dim) > 1 && x.stride(dim) != like.stride(dim)) return at::empty_like(like).copy_(x);
-  }
-  return x;
-}
 
 void sum_channels(const Kernel& kernel) {
   const at::Tensor x = kernel.inputs[0].contiguous();
-  const Channels channels(kernel.call, x);
-  const Centered terms{floats(x), channels.zeros()};
-  std::ranges::transform(channels.sums(terms, terms), floats(kernel.outputs[0]),
-                         [](const Sums<double>& sums) { return static_cast<float>(sums.plain); });
-}
-
-// Gives the result, and each channel's mean, variance and reciprocal standard deviation.
-void batch_norm(const Kernel& kernel) {
-  const at::Tensor& y = kernel.outputs[0];
-  const at::Tensor x = laid_out_like(kernel.inputs[0], y);
-  const Channels channels(kernel.call, y);
-  const at::Tensor weight = or_filled(kernel.inputs[1], channels.count(), 1);
-  const at::Tensor bias = or_filled(kernel.inputs[2], channels.count(), 0);
-  const auto epsilon = kernel.call.attribute<double>("epsilon");
-
-  float* const means = floats(kernel.outputs[1]);
-  const Centered raw{floats(x), channels.zeros()};
-  std::ranges::transform(channels.sums(raw, raw), means, [&](const Sums<double>& sums) {
-    return static_cast<float>(sums.plain / channels.samples());
+  Channels(kernel.call, x).for_each_part(1, [&](const Channels& part) {
+    std::ranges::transform(part.sums({elements_of(x)}, {elements_of(x)}),
+                           floats(kernel.outputs[0]) + part.first(),
+                           [](const Sums<double>& sums) { return static_cast<float>(sums.plain); });
   });
-  const Centered centered{floats(x), means};
-  const auto squares = channels.sums(centered, centered);
-  std::vector<float> factors(channels.count());
-  for (int64_t i = 0; i < channels.count(); ++i) {
-    const double variance = squares[i].products / channels.samples();
-    const double scale = 1 / std::sqrt(variance + epsilon);
-    floats(kernel.outputs[2])[i] = static_cast<float>(variance);
-    floats(kernel.outputs[3])[i] = static_cast<float>(scale);
-    factors[i] = static_cast<float>(scale * floats(weight)[i]);
-  }
-  channels.blend({centered, factors.data(), floats(x), channels.zeros(), floats(bias)}, floats(y));
-}
-
-void batch_norm_backward(const Kernel& kernel) {
-  const at::Tensor& x_grad = kernel.outputs[0];
-  const at::Tensor grad = laid_out_like(kernel.inputs[0], x_grad);
-  const at::Tensor x = laid_out_like(kernel.inputs[1], x_grad);
-  const Channels channels(kernel.call, x_grad);
-  const at::Tensor weight = or_filled(kernel.inputs[2], channels.count(), 1);
-  const at::Tensor means = kernel.inputs[3].contiguous();
-  const at::Tensor scales = kernel.inputs[4].contiguous();
-
-  const Centered centered{floats(x), floats(means)};
-  const auto sums = channels.sums({floats(grad), channels.zeros()}, centered);
-  std::vector<float> x_factors(channels.count());
-  std::vector<float> grad_factors(channels.count());
-  std::vector<float> addends(channels.count());
-  for (int64_t i = 0; i < channels.count(); ++i) {
-    const double scale = floats(scales)[i];
-    const double factor = scale * floats(weight)[i];
-    const double weight_grad = sums[i].products * scale;
-    floats(kernel.outputs[1])[i] = static_cast<float>(weight_grad);
-    floats(kernel.outputs[2])[i] = static_cast<float>(sums[i].plain);
-    x_factors[i] = static_cast<float>(-factor * scale * weight_grad / channels.samples());
-    grad_factors[i] = static_cast<float>(factor);
-    addends[i] = static_cast<float>(-factor * sums[i].plain / channels.samples());
-  }
-  channels.blend({centered, x_factors.data(), floats(grad), grad_factors.data(), addends.data()},
-                 floats(x_grad));
 }
 
 INSTEP_CPU_HANDLER("sum_channels", sum_channels);
-INSTEP_CPU_HANDLER("batch_norm", batch_norm);
-INSTEP_CPU_HANDLER("batch_norm_backward", batch_norm_backward);
 
 }  // namespace
+
+Channels::Channels(ParallelFor parallel_for, int64_t outer, int64_t channels, int64_t inner)
+    : parallel_for_(std::move(parallel_for)),
+      outer_(outer),
+      all_(channels),
+      inner_(inner),
+      count_(channels) {}
+
+Channels::Channels(const Invocation& call, const at::Tensor& like)
+    : Channels(call.threads(), 0, like.size(1), like.size(1) > 1 ? like.stride(1) : like.numel()) {
+  outer_ = like.numel() / all_ / inner_;
+}
+
+void Channels::for_each_part(int64_t unit,
+                             const std::function<void(const Channels&)>& action) const {
+  if (inner_ == 1) return action(*this);
+  const int64_t units = kElementsForAThread / (outer_ * unit * inner_) + 1;
+  parallel_for_(all_ / unit, units, [&](int64_t begin, int64_t end) {
+    Channels part = *this;
+    for (int64_t first = begin; first < end; first += units) {
+      part.first_ = first * unit;
+      part.count_ = std::min(units, end - first) * unit;
+      action(part);
+    }
+  });
+}
+
+std::vector<Sums<double>> Channels::sums(Centered a, Centered b) const {
+  const std::vector<float> zeros(count_);
+  for (Centered* each : {&a, &b}) each->centers = each->centers ? each->centers : zeros.data();
+  return inner_ == 1 ? sums_of_rows(a, b) : sums_of_runs(a, b);
+}
+
+std::vector<Sums<double>> Channels::sums_of_runs(Centered a, Centered b) const {
+  constexpr int64_t kStretch = 512;
+  const StagedPair both(a.data, b.data, kStretch);
+  std::vector<Sums<double>> totals(count_);
+  for (int64_t sample = 0; sample < outer_; ++sample) {
+    for (int64_t channel = 0; channel < count_; ++channel) {
+      for (int64_t done = 0; done < inner_; done += kStretch) {
+        const int64_t count = std::min(kStretch, inner_ - done);
+        const auto [first, second] = both.read(start_of(sample, channel) + done, count);
+        const auto [plain, products] =
+            sum_run({first, a.centers + channel}, {second, b.centers + channel}, count);
+        totals[channel].plain += plain;
+        totals[channel].products += products;
+      }
+    }
+  }
+  return totals;
+}
+
+std::vector<Sums<double>> Channels::sums_of_rows(Centered a, Centered b) const {
+  const int64_t blocks = tuned::divide_up(outer_, kRowsInAStretch);
+  std::vector<float> partial(2 * blocks * all_);
+  const auto sums_of = [&](int64_t block) {
+    float* const plain = &partial[2 * block * all_];
+    return Sums<float*>{plain, plain + all_};
+  };
+  parallel_for_(blocks, kElementsForAThread / (kRowsInAStretch * all_) + 1,
+                [&](int64_t begin, int64_t end) {
+                  constexpr int64_t kRowsAtOnce = 16;
+                  const StagedPair both(a.data, b.data, kRowsAtOnce * all_);
+                  const int64_t last = std::min(end * kRowsInAStretch, outer_);
+                  for (int64_t row = begin * kRowsInAStretch; row < last; row += kRowsAtOnce) {
+                    const int64_t rows = std::min(kRowsAtOnce, last - row);
+                    const auto [first, second] = both.read(row * all_, rows * all_);
+                    add_rows({first, a.centers}, {second, b.centers}, rows, all_,
+                             sums_of(row / kRowsInAStretch));
+                  }
+                });
+  std::vector<Sums<double>> totals(all_);
+  for (int64_t block = 0; block < blocks; ++block) {
+    const auto [plain, products] = sums_of(block);
+    for (int64_t i = 0; i < all_; ++i) {
+      totals[i].plain += plain[i];
+      totals[i].products += products[i];
+    }
+  }
+  return totals;
+}
+
+void Channels::blend(Blend x, Elements out) const {
+  constexpr int64_t kStretch = 2048;
+  const std::vector<float> zeros(count_);
+  // Calls `action` with the floats of each stretch of the elements that start there.
+  const auto in_stretches = [&](int64_t start, int64_t total, int64_t most, const auto& action) {
+    const StagedPair both(x.a.data, x.b, most);
+    const Stage result(out, most);
+    for (int64_t done = 0; done < total; done += most) {
+      const int64_t count = std::min(most, total - done);
+      const auto [a, b] = both.read(start + done, count);
+      const BlendOfFloats part{
+          {a, x.a.centers}, x.a_factors, b, x.b_factors ? x.b_factors : zeros.data(), x.addends};
+      result.write(start + done, count, [&](float* floats) { action(part, count, floats); });
+    }
+  };
+  if (inner_ == 1) {
+    return parallel_for_(outer_, kElementsForAThread / all_ + 1, [&](int64_t begin, int64_t end) {
+      in_stretches(begin * all_, (end - begin) * all_, tuned::round_up(kStretch, all_),
+                   [&](BlendOfFloats part, int64_t count, float* floats) {
+                     blend_rows(part, all_, count, floats);
+                   });
+    });
+  }
+  for (int64_t sample = 0; sample < outer_; ++sample) {
+    for (int64_t channel = 0; channel < count_; ++channel) {
+      in_stretches(start_of(sample, channel), inner_, kStretch,
+                   [&](BlendOfFloats part, int64_t count, float* floats) {
+                     blend_run(part, channel, count, floats);
+                   });
+    }
+  }
+}
+
 }  // namespace instep::cpu

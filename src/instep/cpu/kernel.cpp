@@ -2,7 +2,7 @@
 
 #include <ATen/ops/full.h>
 
-#include "instep/base/processor.h"
+#include "instep/hlo/kernel_view.h"
 #include "instep/lower/dtype.h"
 
 namespace instep::cpu {
@@ -11,19 +11,15 @@ using interpreter::borrow;
 
 Kernel::Kernel(const Invocation& invocation) : call(invocation) {
   size_t next_operand = 0;
-  for (auto views = call.array("views"); !views.empty();) {
-    const int64_t rank = views[0];
-    if (rank < 0) {
-      inputs.emplace_back();
-      views = views.subspan(1);
-      continue;
-    }
+  for (auto views = call.array(hlo::KernelView::kAttribute); !views.empty();) {
+    at::Tensor& input = inputs.emplace_back();
+    const std::optional view = hlo::KernelView::take(views);
+    if (!view) continue;
     const Buffer& buffer = call.operand(next_operand++);
     const c10::ScalarType dtype = lower::scalar_type_of(buffer.dtype);
-    inputs.push_back(borrow(static_cast<char*>(buffer.data) + views[1] * c10::elementSize(dtype),
-                            dtype, at::IntArrayRef(views.data() + 2, rank),
-                            at::IntArrayRef(views.data() + 2 + rank, rank)));
-    views = views.subspan(2 + 2 * rank);
+    input = borrow(static_cast<char*>(buffer.data) + view->offset * c10::elementSize(dtype), dtype,
+                   at::IntArrayRef(view->sizes.data(), view->sizes.size()),
+                   at::IntArrayRef(view->strides.data(), view->strides.size()));
   }
   // Where in memory each dimension of a result is.
   const at::IntArrayRef places = list("places");
@@ -37,7 +33,18 @@ Kernel::Kernel(const Invocation& invocation) : call(invocation) {
 }
 
 bool suits_tuned_kernels(const at::Tensor& x) {
-  return x.scalar_type() == at::kFloat && tuned_instruction_set() != InstructionSet::kNone;
+  return lower::has_tuned_kernels_for(x.scalar_type());
+}
+
+Format format_of(const at::Tensor& x) {
+  const std::optional format = hlo::float_format(lower::dtype_of(x.scalar_type()));
+  TORCH_INTERNAL_ASSERT(format.has_value());
+  return *format;
+}
+
+at::Tensor as_floats(const at::Tensor& x) {
+  if (!x.defined()) return x;
+  return (x.scalar_type() == at::kFloat ? x : x.to(at::kFloat)).contiguous();
 }
 
 tuned::Table offsets_along(const at::Tensor& x, int64_t dim) {

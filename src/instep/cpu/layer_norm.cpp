@@ -5,6 +5,7 @@
 
 #include "instep/base/vectorized.h"
 #include "instep/cpu/kernel.h"
+#include "instep/cpu/staging.h"
 
 namespace instep::cpu {
 namespace {
@@ -79,17 +80,21 @@ void layer_norm(const Kernel& kernel) {
   const at::Tensor weight = or_filled(kernel.inputs[1], width, 1);
   const at::Tensor bias = or_filled(kernel.inputs[2], width, 0);
   const auto epsilon = static_cast<float>(kernel.call.attribute<double>("epsilon"));
-  kernel.call.parallel_for(rows.size(0), row_grain(rows),
-                           [=, x = floats(rows), weight = floats(weight), bias = floats(bias),
-                            y = floats(kernel.outputs[0]), means = floats(kernel.outputs[1]),
-                            scales = floats(kernel.outputs[2])](int64_t begin, int64_t end) {
-                             for (int64_t row = begin; row < end; ++row) {
-                               const Moments moments = normalize(x + row * width, weight, bias,
-                                                                 y + row * width, width, epsilon);
-                               means[row] = moments.mean;
-                               scales[row] = moments.scale;
-                             }
-                           });
+  kernel.call.parallel_for(rows.size(0), row_grain(rows), [&](int64_t begin, int64_t end) {
+    const Stage x(elements_of(rows), width);
+    const Stage y(elements_of(kernel.outputs[0]), width);
+    const std::array parameters{floats(weight), floats(bias)};
+    float* const means = floats(kernel.outputs[1]);
+    float* const scales = floats(kernel.outputs[2]);
+    for (int64_t row = begin; row < end; ++row) {
+      y.write(row * width, width, [&](float* out) {
+        const Moments moments = normalize(x.read(row * width, width), parameters[0], parameters[1],
+                                          out, width, epsilon);
+        means[row] = moments.mean;
+        scales[row] = moments.scale;
+      });
+    }
+  });
 }
 
 void layer_norm_backward(const Kernel& kernel) {
@@ -106,14 +111,18 @@ void layer_norm_backward(const Kernel& kernel) {
   std::vector<float> sums(2 * blocks * width);
   kernel.call.parallel_for(
       blocks, row_grain(rows) / kBlock + 1,
-      [=, grad = floats(grads), x = floats(rows), weight = floats(weight), mean = floats(means),
-       scale = floats(scales), x_grad = floats(kernel.outputs[0]),
-       sums = sums.data()](int64_t begin, int64_t end) {
+      [&, weight = floats(weight), mean = floats(means), scale = floats(scales)](int64_t begin,
+                                                                                 int64_t end) {
+        const Stage grad(elements_of(grads), width);
+        const Stage x(elements_of(rows), width);
+        const Stage x_grad(elements_of(kernel.outputs[0]), width);
         for (int64_t row = begin * kBlock; row < std::min(end * kBlock, count); ++row) {
-          float* weight_grad = sums + row / kBlock * width;
-          differentiate(grad + row * width, x + row * width, weight,
-                        {.mean = mean[row], .scale = scale[row]}, width, x_grad + row * width,
-                        weight_grad, weight_grad + blocks * width);
+          float* const weight_grad = &sums[row / kBlock * width];
+          x_grad.write(row * width, width, [&](float* out) {
+            differentiate(grad.read(row * width, width), x.read(row * width, width), weight,
+                          {.mean = mean[row], .scale = scale[row]}, width, out, weight_grad,
+                          weight_grad + blocks * width);
+          });
         }
       });
   for (const int part : {0, 1}) {

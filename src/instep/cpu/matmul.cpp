@@ -1,8 +1,11 @@
+#include <deque>
+
 #include <ATen/ops/addmm_cpu_dispatch.h>
 #include <ATen/ops/baddbmm_cpu_dispatch.h>
 #include <ATen/ops/bmm_cpu_dispatch.h>
 #include <ATen/ops/mm_cpu_dispatch.h>
 
+#include "instep/base/processor.h"
 #include "instep/cpu/kernel.h"
 #include "instep/cpu/tuned/product.h"
 
@@ -33,47 +36,66 @@ void multiply_with_libtorch(const Invocation& call, const at::Tensor& out, const
       });
 }
 
-// A matrix, or a batch of them.
-struct Matrices {
-  explicit Matrices(const at::Tensor& x)
-      : data(floats(x)),
-        stride(x.dim() == 3 ? x.stride(0) : 0),
-        rows(offsets_along(x, -2)),
-        columns(offsets_along(x, -1)) {}
-
-  tuned::Target operator[](int64_t index) const { return {data + index * stride, rows, columns}; }
-
-  float* data;
-  int64_t stride;
-  tuned::Table rows;
-  tuned::Table columns;
-};
-
 void multiply_tuned(const Invocation& call, const at::Tensor& out, const at::Tensor& a,
                     const at::Tensor& b, const at::Tensor& bias) {
   const bool is_row = bias.defined() && bias.dim() > 0 && bias.size(-1) == out.size(-1) &&
-                      bias.numel() == out.size(-1) && bias.is_contiguous();
+                      bias.numel() == out.size(-1);
   const bool accumulates = bias.defined() && !is_row;
   if (accumulates) out.copy_(bias);
+  const at::Tensor row = is_row ? as_floats(bias) : at::Tensor();
   const Matrices left(a);
   const Matrices right(b);
   const Matrices results(out);
-  tuned::multiply_all(out.dim() == 3 ? out.size(0) : 1, call.threads(), [&](int64_t i) {
-    return tuned::Product{left[i], right[i], results[i], is_row ? floats(bias) : nullptr,
-                          accumulates};
-  });
+  c10::SmallVector<tuned::Product, 1> products;
+  for (int64_t i = 0; i < (out.dim() == 3 ? out.size(0) : 1); ++i)
+    products.push_back({left[i], right[i], results[i], floats(row), accumulates});
+  tuned::multiply_all(products, call.threads());
 }
 
 void matmul(const Kernel& kernel) {
   const at::Tensor& out = kernel.outputs[0];
-  // Packing does not pay for a product with a vector.
-  constexpr int64_t kThinnest = 8;
-  const bool is_thin = std::min(out.size(-2), out.size(-1)) < kThinnest;
-  (suits_tuned_kernels(out) && !is_thin ? multiply_tuned : multiply_with_libtorch)(
-      kernel.call, out, kernel.inputs[0], kernel.inputs[1], kernel.inputs[2]);
+  const at::Tensor& a = kernel.inputs[0];
+  const bool is_tuned = suits_tuned_kernels(out) &&
+                        takes_product(format_of(out), out.size(-2), a.size(-1), out.size(-1));
+  (is_tuned ? multiply_tuned : multiply_with_libtorch)(kernel.call, out, a, kernel.inputs[1],
+                                                       kernel.inputs[2]);
+}
+
+// The groups divide the rows of `a` if `b` is a batch, the columns of `b` if `a` is one, and
+// otherwise the terms. Rows or columns past the last group are zeros.
+void grouped_matmul(const Kernel& kernel) {
+  const at::Tensor& a = kernel.inputs[0];
+  const at::Tensor& b = kernel.inputs[1];
+  const at::Tensor& out = kernel.outputs[0];
+  const bool is_tuned = suits_tuned_kernels(out) && leads_in_products(format_of(out));
+  const int64_t divided = b.dim() == 3 ? 0 : 1;
+  std::deque<Matrices> held;
+  std::vector<tuned::Product> products;
+  int64_t begin = 0;
+  for (int64_t i = 0; i < kernel.inputs[2].numel(); ++i) {
+    const int64_t end = std::max(kernel.inputs[2].const_data_ptr<int64_t>()[i], begin);
+    const auto own = [&](const at::Tensor& x, int64_t dim) {
+      return x.dim() == 3 ? x[i] : x.slice(dim, begin, end);
+    };
+    const at::Tensor left = own(a, divided);
+    const at::Tensor right = own(b, a.dim() == 3 ? 1 : 0);
+    const at::Tensor result = own(out, divided);
+    if (end == begin) {
+      result.zero_();
+    } else if (is_tuned) {
+      products.push_back(
+          {held.emplace_back(left)[0], held.emplace_back(right)[0], held.emplace_back(result)[0]});
+    } else {
+      multiply_with_libtorch(kernel.call, result, left, right, {});
+    }
+    begin = end;
+  }
+  tuned::multiply_all(products, kernel.call.threads());
+  if (out.dim() == 2) out.slice(divided, begin).zero_();
 }
 
 INSTEP_CPU_HANDLER("matmul", matmul);
+INSTEP_CPU_HANDLER("grouped_matmul", grouped_matmul);
 
 }  // namespace
 }  // namespace instep::cpu

@@ -4,6 +4,7 @@
 #include <ATen/ops/_softmax_cpu_dispatch.h>
 
 #include "instep/cpu/kernel.h"
+#include "instep/cpu/staging.h"
 #include "instep/cpu/tuned/kernels.h"
 
 namespace instep::cpu {
@@ -16,8 +17,11 @@ void forward(const Kernel& kernel) {
   kernel.call.parallel_for(x.size(0), row_grain(x), [&](int64_t begin, int64_t end) {
     if (suits_tuned_kernels(x)) {
       const int64_t width = x.size(1);
+      const Stage in(elements_of(x), width);
+      const Stage out(elements_of(y), width);
       for (int64_t i = begin * width; i < end * width; i += width) {
-        (tuned::kernels().*kRow)(floats(x) + i, floats(y) + i, width);
+        out.write(i, width,
+                  [&](float* row) { (tuned::kernels().*kRow)(in.read(i, width), row, width); });
       }
       return;
     }
@@ -34,8 +38,13 @@ void backward(const Kernel& kernel) {
   kernel.call.parallel_for(y.size(0), row_grain(y), [&](int64_t begin, int64_t end) {
     if (suits_tuned_kernels(y)) {
       const int64_t width = y.size(1);
+      const Stage in(elements_of(grad), width);
+      const Stage saved(elements_of(y), width);
+      const Stage out(elements_of(x_grad), width);
       for (int64_t i = begin * width; i < end * width; i += width) {
-        (tuned::kernels().*kRow)(floats(grad) + i, floats(y) + i, floats(x_grad) + i, width);
+        out.write(i, width, [&](float* row) {
+          (tuned::kernels().*kRow)(in.read(i, width), saved.read(i, width), row, width);
+        });
       }
       return;
     }

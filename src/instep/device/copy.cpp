@@ -27,10 +27,19 @@ void record_copy(const at::Tensor& destination, const at::Tensor& source) {
   run(*op, handle, stack);
 }
 
+// The dtype to which the device rounds what is copied into it, if any.
+std::optional<at::ScalarType> narrowing_for(const at::Tensor& destination) {
+  const hlo::DType dtype = settings().narrowed_to;
+  const bool narrows = dtype != hlo::DType::kF32 && destination.scalar_type() == at::kFloat &&
+                       (part_of(destination) || !storage_of(destination).is_exact);
+  return narrows ? std::optional(lower::scalar_type_of(dtype)) : std::nullopt;
+}
+
 // Values are immutable, so a copy of a whole storage is one more reference to its value.
 bool share(const at::Tensor& destination, const at::Tensor& source) {
   if (!covers_storage(destination) || !covers_storage(source) ||
-      !have_same_layout(destination, source) || part_of(destination) || part_of(source)) {
+      !have_same_layout(destination, source) || part_of(destination) || part_of(source) ||
+      narrowing_for(destination)) {
     return false;
   }
   Storage& storage = storage_of(destination);
@@ -39,7 +48,8 @@ bool share(const at::Tensor& destination, const at::Tensor& source) {
   return true;
 }
 
-void copy_from_cpu(const at::Tensor& destination, const at::Tensor& source) {
+void copy_from_cpu(const at::Tensor& destination, at::Tensor source) {
+  if (const auto dtype = narrowing_for(destination)) source = source.to(*dtype);
   if (upload(destination, source)) return;
   if (!lower::find_dtype(destination.scalar_type()) || destination.is_neg() ||
       destination.storage().nbytes() % destination.itemsize() != 0) {

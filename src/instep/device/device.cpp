@@ -109,11 +109,14 @@ std::vector<Device*> Device::team(int size, const runtime::Platform& platform) {
 target::Target Device::target() const {
   target::Target own = executor_.engine().target();
   own.has_kernels &= settings().use_cpu_kernels;
+  own.narrowed_to = settings().narrowed_to;
   return own;
 }
 
 hlo::Precision Device::precision() const {
-  if (!executor_.engine().target().has_precisions) return hlo::Precision::kDefault;
+  // Numbers that have been narrowed lose nothing in an accelerator's fastest product.
+  if (!executor_.engine().target().has_precisions || settings().narrowed_to == hlo::DType::kBF16)
+    return hlo::Precision::kDefault;
   // The setting's own getter throws once a script has used the newer ones, for each backend.
   const auto allows = [](at::Float32Backend backend, at::Float32Precision precision) {
     return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL) == precision;

@@ -25,6 +25,8 @@ struct Settings {
   std::function<runtime::Platform()> choose_platform;
   // Off, the CPU runs the plain StableHLO that other platforms get. Tests hold the two equal.
   std::atomic<bool> use_cpu_kernels = true;
+  // Each float32 result is rounded to this, and keeps its dtype, as under torch_xla's XLA_USE_BF16.
+  std::atomic<hlo::DType> narrowed_to = hlo::DType::kF32;
   // Storages up to this size keep a copy on the host, and integer ops on them run there.
   std::atomic<int64_t> host_bytes = int64_t{256} << 10U;
   // Scripts for any accelerator name their device by the replica's place on its host.

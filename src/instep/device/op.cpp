@@ -251,8 +251,8 @@ Op::PlanPtr Op::plan_for(Arguments& arguments, const Storages& storages, Device&
   key.push_back(static_cast<int64_t>(device.precision()));
   for (size_t i = 0; i < storages.size(); ++i) {
     const hlo::Type* content = storages[i]->content();
-    key.insert(key.end(),
-               {storages[i]->bytes(), first_alias(storages, i), content ? content->rank() : -1});
+    key.insert(key.end(), {storages[i]->bytes(), first_alias(storages, i),
+                           int64_t{storages[i]->is_exact}, content ? content->rank() : -1});
     if (!content) continue;
     key.push_back(static_cast<int64_t>(content->dtype));
     key.insert(key.end(), content->shape.begin(), content->shape.end());
@@ -305,7 +305,8 @@ Op::PlanPtr Op::make_plan(const Arguments& arguments, const Storages& storages,
     placements.push_back({.content = content ? std::optional(*content) : std::nullopt,
                           .storage_bytes = storages[i]->bytes(),
                           .first_alias = first_alias(storages, i),
-                          .offset_moves = family.offset_moves[i]});
+                          .offset_moves = family.offset_moves[i],
+                          .is_exact = storages[i]->is_exact});
   }
   try {
     lower::Context context(arguments, placements, device.target());

@@ -74,8 +74,12 @@ class Registrar {
   }
 
   void add_kernel(const OperatorHandle& op, c10::BoxedKernel kernel) {
-    // A kernel here would hide the formula from which autograd differentiates such an op.
-    if (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) return;
+    // A kernel here would hide the formula from which autograd differentiates such an op. If the
+    // CPU has one too, autograd does without.
+    if (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+        !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+      return;
+    }
     if (op.hasKernelForDispatchKey(c10::DispatchKey::XLA)) return;
     static auto* registrations = new std::vector<c10::RegistrationHandleRAII>;
     registrations->push_back(

@@ -52,6 +52,8 @@ class Storage {
   // Set for weights that all data replicas hold alike. Random ops that fill it then draw alike,
   // and what is loaded into it is not taken for local data.
   std::atomic<bool> is_replicated = false;
+  // Set for counts, which Settings::narrowed_to would stop at 256.
+  std::atomic<bool> is_exact = false;
   // Then tensors may view more than it holds.
   bool was_shrunk = false;
 

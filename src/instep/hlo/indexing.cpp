@@ -29,8 +29,12 @@ Value scatter(Value x, Value indices, Value updates, const Combine& combine) {
   const Type picked = picked_type(x, indices);
   require(updates.type() == picked, "cannot scatter ", updates.type(), " for ", picked);
   if (updates.count() == 0) return x;
-  return x.builder().emit("stablehlo.scatter", {x, indices, updates}, {x.type()}, {},
-                          {combiner(x.builder(), x.dtype(), combine)})[0];
+  Block region = combiner(x.builder(), x.dtype(), combine);
+  const bool replaces = region.instructions.empty();
+  const Value result = x.builder().emit("stablehlo.scatter", {x, indices, updates}, {x.type()}, {},
+                                        {std::move(region)})[0];
+  // XLA would start the sums from what is added to them later.
+  return replaces ? result : x.builder().pin(result);
 }
 
 }  // namespace instep::hlo

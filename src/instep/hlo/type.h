@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <ostream>
 #include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "instep/base/elements.h"
 #include "instep/base/text.h"
 
 namespace instep::hlo {
@@ -33,6 +35,13 @@ constexpr bool is_unsigned(DType dtype) { return dtype >= DType::kU8 && dtype <=
 constexpr bool is_integer(DType dtype) { return is_signed(dtype) || is_unsigned(dtype); }
 constexpr bool is_float(DType dtype) { return dtype >= DType::kF16 && dtype <= DType::kF64; }
 constexpr bool is_half(DType dtype) { return dtype == DType::kF16 || dtype == DType::kBF16; }
+
+// For the dtypes that are computed in float32.
+constexpr std::optional<Format> float_format(DType dtype) {
+  if (dtype == DType::kBF16) return Format::kBFloat16;
+  if (dtype == DType::kF16) return Format::kHalf;
+  return dtype == DType::kF32 ? std::optional(Format::kFloat) : std::nullopt;
+}
 
 int64_t byte_size(DType dtype);
 std::ostream& operator<<(std::ostream& out, DType dtype);

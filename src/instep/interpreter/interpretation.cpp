@@ -7,6 +7,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "instep/graph/checks.h"
+#include "instep/interpreter/arena.h"
 #include "instep/pjrt/plugin_heap.h"
 
 namespace instep::interpreter {
@@ -67,7 +68,7 @@ class Run {
   std::byte* address_of(int index) {
     const Schedule::Home& home = schedule_.homes[index];
     std::byte*& address = addresses_[index];
-    if (address || home.first_call < 0) return address;
+    if (address || home.first_call < 0 || home.is_in_parts) return address;
     if (home.output < 0)
       return address = (home.host < 0 ? arena_ : address_of(home.host)) + home.offset;
     return address = memory_of(step_.outputs[home.output]->buffer = allocate_(*home.type));
@@ -106,23 +107,58 @@ class Run {
       free_if_unwanted(schedule_.home_of[step_.program->wiring[wire]], last);
   }
 
+  // One call of a batch.
+  struct Sweep {
+    const Routine::Sweep* own;
+    Routine::Addresses areas;
+    // The areas that are held in parts.
+    c10::SmallVector<std::pair<size_t, const Schedule::Home*>, 4> parted;
+  };
+
+  // Runs the passes before its last.
+  Sweep prepare(int call) {
+    const Routine& routine = *schedule_.calls[call].routine;
+    const graph::Fragment& fragment = *step_.program->calls[call];
+    c10::SmallVector<int, 8> arrays;
+    for (size_t wire = next_wire_; const graph::Parameter& each : fragment.parameters)
+      arrays.push_back(each.kind == ParameterKind::kArray ? step_.program->wiring[wire++] : -1);
+    arrays.push_back(static_cast<int>(next_array_));
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a batch holds nothing else.
+    Sweep sweep{&*routine.sweep, routine.addresses_of(given_to(call), scratch_of(call))};
+    for (size_t i = 0; i < routine.areas.size(); ++i) {
+      const auto [kind, index] = routine.areas[i];
+      if (kind != Routine::Place::Kind::kGiven || arrays[index] < 0) continue;
+      const Schedule::Home& home = schedule_.homes[schedule_.home_of[arrays[index]]];
+      if (home.is_in_parts) sweep.parted.emplace_back(i, &home);
+    }
+    for (size_t i = 0; i + 1 < routine.passes.size(); ++i)
+      routine.passes[i]({sweep.areas, Threads::own()});
+    return sweep;
+  }
+
   void sweep(int first, int last) {
     constexpr int64_t kPart = Routine::Sweep::kPart;
-    std::vector<std::pair<const Routine::Sweep*, Routine::Addresses>> sweeps;
-    for (int call = first; call <= last; ++call) {
-      const Routine& routine = *schedule_.calls[call].routine;
-      // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a batch holds nothing else.
-      const Routine::Sweep* own = &*routine.sweep;
-      Routine::Addresses& areas =
-          sweeps.emplace_back(own, routine.addresses_of(given_to(call), scratch_of(call))).second;
-      for (size_t i = 0; i + 1 < routine.passes.size(); ++i)
-        routine.passes[i]({areas, Threads::own()});
-    }
-    const int64_t count = sweeps[0].first->count;
+    std::vector<Sweep> sweeps;
+    for (int call = first; call <= last; ++call) sweeps.push_back(prepare(call));
+    const int64_t count = sweeps[0].own->count;
     Threads::own().parallel_for((count + kPart - 1) / kPart, 1, [&](int64_t begin, int64_t end) {
+      struct alignas(Arena::kAlignment) Line {
+        std::array<std::byte, Arena::kAlignment> bytes;
+      };
+      thread_local std::vector<Line> parts;
+      parts.resize(std::max(parts.size(), schedule_.calls[first].part_bytes / sizeof(Line)));
+      std::vector<Sweep> calls = sweeps;
       for (int64_t start = begin * kPart; start < end * kPart; start += kPart) {
-        for (auto& [own, areas] : sweeps)
+        for (auto& [own, areas, parted] : calls) {
+          // Where the array would start, if this part of it lay there.
+          for (const auto& [area, home] : parted) {
+            const auto place = reinterpret_cast<intptr_t>(parts.data()) + home->offset;
+            // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside any object.
+            areas[area] =
+                reinterpret_cast<std::byte*>(place - start * byte_size(home->type->dtype));
+          }
           own->run({areas, Threads::own()}, start, std::min(start + kPart, count));
+        }
       }
     });
   }

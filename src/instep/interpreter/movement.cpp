@@ -124,7 +124,12 @@ Terms concatenate(Planner& planner, const hlo::Instruction& op, const Terms& ope
 View padded(Planner& planner, Term* x, Term* fill, const hlo::Shape& low,
             const hlo::Shape& interior, const hlo::Shape& shape) {
   View source = planner.view_of(x);
-  View whole = planner.copy_of(planner.term(planner.view_of(fill).broadcast(shape, {})));
+  const View whole = planner.fresh({x->type.dtype, shape});
+  const auto fill_in = [&](const View& part) {
+    planner.store(planner.term(planner.view_of(fill).broadcast(part.type.shape, {})), part);
+  };
+  const bool has_gaps = std::ranges::any_of(interior, [](int64_t gap) { return gap > 0; });
+  if (has_gaps) fill_in(whole);
   View target = whole;
   for (int64_t dim = 0; dim < source.type.rank(); ++dim) {
     const int64_t step = interior[dim] + 1;
@@ -136,7 +141,12 @@ View padded(Planner& planner, Term* x, Term* fill, const hlo::Shape& low,
     const int64_t first = before(0);
     const int64_t size = before(shape[dim]) - first;
     source = source.sliced(dim, first, size);
-    target = target.sliced(dim, low[dim] + first * step, size, step);
+    const int64_t start = std::clamp<int64_t>(low[dim] + first * step, 0, shape[dim]);
+    if (!has_gaps) {
+      fill_in(target.sliced(dim, 0, start));
+      fill_in(target.sliced(dim, start + size, shape[dim] - start - size));
+    }
+    target = target.sliced(dim, start, size, step);
   }
   planner.store(planner.term(source), target);
   return whole;

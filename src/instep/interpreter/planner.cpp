@@ -176,16 +176,17 @@ void Planner::store(Term* x, const View& target) {
   if (Area& area = areas_[target.area]; area.first_pass < 0 && covers_area(target)) {
     // Each element is then read where it is written, and just before.
     const auto is_in_step = [&](const Walk& load) {
-      return load.is_dense() && load.width() == walk.width() &&
-             areas_[load.area()].bytes == area.bytes;
+      return load.is_dense() && areas_[load.area()].bytes == target.count() * load.width();
     };
     for (const Walk& load : loop.loads()) {
-      if (load.area() < operand_count_) area.sources.push_back(load.area());
+      if (load.area() < operand_count_) area.in_step.push_back(load.area());
     }
     for (const Walk& load : loop.loads()) {
       const int base = areas_[load.area()].base;
-      if (!is_in_step(load)) std::erase(area.sources, base >= 0 ? base : load.area());
+      if (!is_in_step(load)) std::erase(area.in_step, base >= 0 ? base : load.area());
     }
+    std::ranges::copy_if(area.in_step, std::back_inserter(area.sources),
+                         [&](int operand) { return areas_[operand].bytes == area.bytes; });
   }
   const std::vector<int> areas = areas_of(loop, target.area);
   const auto shared = std::make_shared<const Loop>(std::move(loop));
@@ -201,7 +202,7 @@ void Planner::store(Term* x, const View& target) {
 void Planner::offer_sweep(int result) {
   const int last = static_cast<int>(routine_.passes.size()) - 1;
   if (swept_area_ != result || areas_[result].first_pass != last) return;
-  for (const int operand : routine_.may_overwrite[0]) {
+  for (const int operand : areas_[result].in_step) {
     if (areas_[operand].first_pass == last) last_sweep_.in_step.push_back(operand);
   }
   routine_.sweep = std::move(last_sweep_);

@@ -57,6 +57,8 @@ class Planner {
     int last_pass = -1;
     // The operands that its first pass could overwrite in making it.
     std::vector<int> sources;
+    // Those of which it reads nothing but the element in its own place, of any width.
+    std::vector<int> in_step;
   };
 
   explicit Planner(const std::vector<hlo::Type>& types) : types_(types), values_(types.size()) {}

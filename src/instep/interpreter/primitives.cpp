@@ -10,6 +10,7 @@
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 
+#include "instep/base/processor.h"
 #include "instep/interpreter/elementwise.h"
 
 namespace instep::interpreter {
@@ -230,6 +231,17 @@ Primitives of_halves() {
           {"stablehlo.minimum", in_float<T, kMinimum>}};
 }
 
+template <Format kFormat>
+void widen(const void* const* operands, void* result, int64_t count) {
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): it is only read.
+  Elements(const_cast<void*>(operands[0]), kFormat).read(count, static_cast<float*>(result));
+}
+
+template <Format kFormat>
+void narrow(const void* const* operands, void* result, int64_t count) {
+  Elements(result, kFormat).write(static_cast<const float*>(operands[0]), count);
+}
+
 // Calls `action` with a number of that dtype, which is not a half. A bool is a byte.
 template <class Action>
 auto with_number(DType dtype, Action action) {
@@ -266,6 +278,10 @@ Primitive exact_primitive(std::string_view op, DType operands) {
 }
 
 Primitive conversion(DType from, DType to) {
+  if (has_tuned_kernels() && from == DType::kF32 && is_half(to))
+    return to == DType::kF16 ? narrow<Format::kHalf> : narrow<Format::kBFloat16>;
+  if (has_tuned_kernels() && is_half(from) && to == DType::kF32)
+    return from == DType::kF16 ? widen<Format::kHalf> : widen<Format::kBFloat16>;
   if (from == DType::kF32 && to == DType::kBF16) return map_one<float, c10::BFloat16, kSame>;
   if (from == DType::kF32 && to == DType::kF16) return map_one<float, c10::Half, kSame>;
   if (from == DType::kBF16 && to == DType::kF32) return map_one<c10::BFloat16, float, kAsFloat>;

@@ -71,7 +71,7 @@ void assign_homes(const graph::Program& program, const graph::Flow& flow, Schedu
 // Gathers sweeps, as long as none needs an element that another part makes or overwrites.
 class Batch {
  public:
-  explicit Batch(const Schedule& schedule) : schedule_(schedule) {}
+  Batch(const Schedule& schedule, int first) : schedule_(schedule), first_(first) {}
 
   bool admit(int call, std::span<const int> arrays_by_parameter, int result) {
     // Nothing is freed until a batch ends.
@@ -84,8 +84,9 @@ class Batch {
     for (int i = 0; i < std::ssize(arrays_by_parameter); ++i) {
       if (arrays_by_parameter[i] < 0) continue;
       const int home = schedule_.home_of[arrays_by_parameter[i]];
-      if (home != target && schedule_.homes[home].last_call == call)
-        dead_bytes_ += schedule_.homes[home].bytes;
+      const Home& own = schedule_.homes[home];
+      if (home != target && own.last_call == call && own.first_call < first_)
+        dead_bytes_ += own.bytes;
       if (std::ranges::count(sweep->in_step, i) > 0) continue;
       if (std::ranges::count(written_, home) > 0) return false;
       read_freely_.push_back(home);
@@ -98,22 +99,45 @@ class Batch {
 
  private:
   const Schedule& schedule_;
+  int first_;
   int64_t count_ = 0;
   int64_t dead_bytes_ = 0;
   c10::SmallVector<int, 16> written_;
   c10::SmallVector<int, 16> read_freely_;
 };
 
+// For the temporaries that do not outlast the calls [first, end), which then never leave the cache.
+void lay_out_parts(const graph::Flow& flow, int first, int end, Schedule& schedule) {
+  const auto bytes_of = [](const Home& home) {
+    return Routine::Sweep::kPart * byte_size(home.type->dtype);
+  };
+  Arena parts;
+  std::vector<const Home*> live;
+  for (int call = first; call < end; ++call) {
+    Home& home = schedule.homes[schedule.home_of[flow.first_result[call]]];
+    if (home.first_call == call && home.last_call < end && home.output < 0) {
+      home.is_in_parts = true;
+      home.offset = parts.take(bytes_of(home));
+      live.push_back(&home);
+    }
+    for (const Home* each : live) {
+      if (each->last_call == call) parts.give_back(each->offset, bytes_of(*each));
+    }
+  }
+  schedule.calls[first].part_bytes = parts.size();
+}
+
 void form_batches(const graph::Program& program, const graph::Flow& flow, Schedule& schedule) {
   const auto size = static_cast<int>(program.calls.size());
   for (int first = 0; first < size;) {
-    Batch batch(schedule);
+    Batch batch(schedule, first);
     int end = first;
     while (end < size && flow.first_result[end + 1] == flow.first_result[end] + 1 &&
            batch.admit(end, arrays_by_parameter(*program.calls[end], flow.operands(end)),
                        flow.first_result[end])) {
       ++end;
     }
+    if (end > first + 1) lay_out_parts(flow, first, end, schedule);
     for (end = std::max(end, first + 1); first < end; ++first)
       schedule.calls[first].last_of_batch = end - 1;
   }
@@ -193,7 +217,7 @@ Schedule::Schedule(const graph::Program& program) {
   form_batches(program, flow, *this);
   std::vector<Home*> temporaries;
   for (Home& home : std::span(homes).subspan(program.inputs.size())) {
-    if (home.output < 0) temporaries.push_back(&home);
+    if (home.output < 0 && !home.is_in_parts) temporaries.push_back(&home);
     if (home.output >= 0) output_bytes += home.bytes;
   }
   lodge_in_outputs(temporaries, *this);

@@ -23,6 +23,8 @@ struct Schedule {
     // For a temporary: the output's home in which it lies, or -1 for the arena, and where.
     int host = -1;
     int64_t offset = 0;
+    // If a batch makes it and uses it up, each thread holds only its current part, at that offset.
+    bool is_in_parts = false;
   };
 
   struct Call {
@@ -30,6 +32,8 @@ struct Schedule {
     // Sweeps of one size form a batch, which runs part by part while each is in the cache.
     int last_of_batch = 0;
     int64_t scratch_offset = 0;
+    // For the first of a batch: what each thread needs for the parts.
+    int64_t part_bytes = 0;
   };
 
   explicit Schedule(const graph::Program& program);

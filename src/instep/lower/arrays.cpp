@@ -61,6 +61,14 @@ Value as_expanded_vector(Value index, Value x, int64_t dim) {
   return as_indices(flatten(slice(index, Shape(x.rank(), 0), vector)));
 }
 
+void check_labels(Value target, int64_t classes, int64_t ignored) {
+  context().check_indices(target,
+                          {.low = 0,
+                           .end = classes,
+                           .ignored = ignored,
+                           .complaint = text("is not a label among ", classes, " classes.")});
+}
+
 Value coordinates(const Values& parts) {
   Shape shape;
   for (const Value part : parts) shape = broadcast_shapes(shape, part.shape());

@@ -20,6 +20,7 @@ Shape with_size(Shape shape, int64_t dim, int64_t size);
 Value as_indices(Value index);
 // Indices into a dimension of `size`, in [0, size). With `from_end`, negative ones count back.
 Value checked(Value index, int64_t size, bool from_end = false);
+void check_labels(Value target, int64_t classes, int64_t ignored);
 
 // Stacks coordinates along a new last dimension, as hlo::gather takes them.
 Value coordinates(const Values& parts);

@@ -162,6 +162,11 @@ Value Context::read(int tensor) {
   return value;
 }
 
+Value Context::narrowed(Value x) const {
+  if (x.dtype() != DType::kF32 || exact_.contains(x.id())) return x;
+  return convert(convert(x, target_.narrowed_to), DType::kF32);
+}
+
 void Context::write(int tensor, Value value) {
   const at::Tensor& view = *arguments_.tensors[tensor];
   const DType dtype = dtype_of(view.scalar_type());
@@ -170,9 +175,10 @@ void Context::write(int tensor, Value value) {
           "cannot write ", value.type(), " to a tensor of ", view.scalar_type(), view.sizes());
   require(placements_[tensor].storage_bytes % byte_size(dtype) == 0, "a storage with a ragged end");
   if (view.numel() == 0) return;
+  value = convert(value, dtype);
+  if (!placements_[tensor].is_exact) value = narrowed(value);
   storages_[placements_[tensor].first_alias] =
-      view_of(view, placements_[tensor])
-          .write(storage_as(tensor, dtype), offset_of(tensor), convert(value, dtype));
+      view_of(view, placements_[tensor]).write(storage_as(tensor, dtype), offset_of(tensor), value);
   written_.push_back(tensor);
 }
 
@@ -253,7 +259,7 @@ Plan::Output Context::new_output(Value value, Values& results) const {
                       .strides = dense_strides(value.shape(), order)};
   if (value.count() > 0) {
     output.index = static_cast<int>(results.size());
-    results.push_back(transpose(value, order));
+    results.push_back(transpose(narrowed(value), order));
   }
   return output;
 }

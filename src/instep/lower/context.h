@@ -63,6 +63,8 @@ class Context : public hlo::Builder {
   Strided strided(hlo::Value x) const;
   // Lays an output out in memory with its dimensions in this order. They are contiguous otherwise.
   hlo::Value stored_in_order(hlo::Value output, hlo::Dims order);
+  // Spares an output that only a derivative reads from the target's narrowing.
+  void keep_exact(hlo::Value output) { exact_.insert(output.id()); }
   // Writes to a tensor argument.
   void update(hlo::Value argument, hlo::Value value);
 
@@ -104,6 +106,7 @@ class Context : public hlo::Builder {
   void add_check(hlo::Value culprits, hlo::Value valid, graph::Check check);
   hlo::Value storage_as(int tensor, hlo::DType dtype);
   hlo::Value offset_of(int tensor);
+  hlo::Value narrowed(hlo::Value x) const;
   void write(int tensor, hlo::Value value);
   Plan::Output new_output(hlo::Value value, hlo::Values& results) const;
   void make_fragment(hlo::Values results, Plan& plan);
@@ -122,6 +125,7 @@ class Context : public hlo::Builder {
   std::map<int, Strided> strided_;
   std::map<int, hlo::Dims> orders_;
   std::set<int> sealed_;
+  std::set<int> exact_;
   std::map<hlo::DType, hlo::Value> hidden_zeros_;
   hlo::Values verdicts_;
   std::vector<graph::Check> checks_;

@@ -5,6 +5,7 @@
 #include <ATen/core/TensorBase.h>
 #include <c10/core/ScalarType.h>
 
+#include "instep/base/processor.h"
 #include "instep/hlo/type.h"
 
 namespace instep::lower {
@@ -18,6 +19,11 @@ c10::ScalarType scalar_type_of(hlo::DType dtype);
 
 inline hlo::Type type_of(const at::TensorBase& tensor) {
   return {dtype_of(tensor.scalar_type()), tensor.sizes().vec()};
+}
+
+// Whether the kernels in cpu/simd run on this processor, and take such elements.
+inline bool has_tuned_kernels_for(c10::ScalarType type) {
+  return has_tuned_kernels() && hlo::float_format(find_dtype(type).value_or(hlo::DType::kU8));
 }
 
 // Eager PyTorch computes with 16-bit floats in float32, and rounds once.

@@ -4,6 +4,7 @@
 
 #include <c10/core/MemoryFormat.h>
 
+#include "instep/hlo/kernel_view.h"
 #include "instep/lower/view.h"
 
 namespace instep::lower {
@@ -19,6 +20,16 @@ bool suits_float32_kernel(const Values& operands) {
          std::ranges::all_of(operands, [](Value x) { return !x || x.dtype() == DType::kF32; });
 }
 
+bool suits_tuned_kernel(const Values& operands) {
+  return suits_cpu_kernel(operands) && std::ranges::all_of(operands, [](Value x) {
+           return !x || has_tuned_kernels_for(scalar_type_of(x.dtype()));
+         });
+}
+
+bool suits_widening_kernel(const Values& operands) {
+  return suits_float32_kernel(operands) || suits_tuned_kernel(operands);
+}
+
 Values call_cpu_kernel(const std::string& name, const Values& operands, std::vector<Type> results,
                        KernelAttributes attributes, const Dims& order) {
   const auto is_ordered = [&](const Type& type) {
@@ -30,18 +41,17 @@ Values call_cpu_kernel(const std::string& name, const Values& operands, std::vec
   CustomCall call{.target = "instep." + name,
                   .results = std::move(results),
                   .attributes = std::move(attributes)};
-  // For each operand: its rank (-1 if it is absent), offset, sizes and strides.
-  std::vector<int64_t> views;
+  Shape views;
   for (const Value x : operands) {
-    views.push_back(x ? x.rank() : -1);
-    if (!x) continue;
-    const auto [storage, strides, offset] = context().strided(x);
-    call.operands.push_back(storage);
-    views.push_back(offset);
-    views.insert(views.end(), x.shape().begin(), x.shape().end());
-    views.insert(views.end(), strides.begin(), strides.end());
+    if (!x) {
+      KernelView::append(std::nullopt, views);
+      continue;
+    }
+    const Context::Strided view = context().strided(x);
+    call.operands.push_back(view.storage);
+    KernelView::append(KernelView{view.offset, x.shape(), view.strides}, views);
   }
-  call.attributes["views"] = views;
+  call.attributes[std::string(KernelView::kAttribute)] = views;
   call.attributes["places"] = inverse(order);
   Values outputs = call.emit(context());
   for (Value& x : outputs) {
@@ -90,9 +100,9 @@ Dims format_of(const Values& tensors) {
 }
 
 Value sum_over(Value x, const Dims& dims) {
-  const Value plain = reduce_sum(x, dims);
+  const Value plain = reduce_sum(widened(x), dims);
   const Dims kept = other_dims(x.rank(), dims);
-  if (kept.empty() || !suits_float32_kernel({x})) return plain;
+  if (kept.empty() || !suits_widening_kernel({x})) return plain;
   // The kernel takes [outer, kept, inner], so the kept dimensions must lie together in memory.
   const Dims order = memory_order(x.shape(), context().strided(x).strides);
   const auto found = std::ranges::search(order, kept);

@@ -13,6 +13,11 @@ bool suits_cpu_kernel(const Values& operands);
 // Likewise, for a kernel that takes only float32.
 bool suits_float32_kernel(const Values& operands);
 
+// Likewise, for one in cpu/simd, which widens 16-bit floats and takes no float64.
+bool suits_tuned_kernel(const Values& operands);
+// Likewise, for one that widens them where the processor has those kernels.
+bool suits_widening_kernel(const Values& operands);
+
 // Calls that kernel. Tensor arguments reach it with their strides, so a transpose or a slice costs
 // no copy. Null operands reach it as undefined tensors. Results are contiguous, but those with the
 // rank of `order` have their dimensions in that order in memory.
@@ -28,6 +33,7 @@ void update_in_cpu_kernel(const std::string& name, const Values& written, const 
 Dims format_of(const Values& tensors);
 
 // reduce_sum, by a kernel where XLA's is slow: across rows, as for a bias's gradient.
+// It widens `x`.
 Value sum_over(Value x, const Dims& dims);
 
 // Lowers with `general` wherever `special` gives a null value.

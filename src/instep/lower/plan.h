@@ -21,6 +21,8 @@ struct Placement {
   int first_alias = 0;
   // Whether its offset is an input of the program.
   bool offset_moves = false;
+  // Whether what is written to it is never narrowed.
+  bool is_exact = false;
 };
 
 // Where a number may lie.

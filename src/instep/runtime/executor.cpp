@@ -193,6 +193,7 @@ void Executor::launch(graph::Ending ending) {
     ++step_count_;
     return;
   }
+  if (const auto fuse = engine_->target().fuse) fuse(step);
   const bool is_new = look_up(step);
   step.is_interpreted = chooser_.interprets(step, ending);
   metrics_.trace_nanoseconds +=

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "instep/graph/printer.h"
+#include "instep/graph/step.h"
 #include "instep/interpreter/fragments.h"
 #include "instep/pjrt/client.h"
 #include "instep/pjrt/compile_options.h"
@@ -30,6 +31,8 @@ struct Target {
   bool has_long_products = false;
   // Whether each op's rounding is kept from merging with the next one's. See Context::seal.
   bool seals_results = false;
+  // What each float32 result is rounded to, which only a device's setting changes.
+  hlo::DType narrowed_to = hlo::DType::kF32;
 
   // For one replica's program. A joint one holds collectives, and all replicas run it together.
   pjrt::CompileOptions (*compile_options)(bool is_joint, int replicas);
@@ -37,6 +40,8 @@ struct Target {
   std::string (*describe_hardware)(const pjrt::Client& client);
 
   // These steer the compiler and the host, and may be null.
+  // Puts fewer calls, which give the same bits, in place of some of a step's.
+  void (*fuse)(graph::Step& step) = nullptr;
   graph::Barriers (*place_barriers)(const graph::Program& program) = nullptr;
   void (*tune)(const graph::Program& program, pjrt::CompileOptions& options) = nullptr;
   // Whether steps like one that took this long should be recorded in bursts.
@@ -45,8 +50,10 @@ struct Target {
 
   // Targets with the same one lower each op alike.
   int64_t lowering_key() const {
-    return int64_t{has_kernels} + (2 * int64_t{has_long_products}) + (4 * int64_t{seals_results});
+    return int64_t{has_kernels} + (2 * int64_t{has_long_products}) + (4 * int64_t{seals_results}) +
+           (8 * static_cast<int64_t>(narrowed_to));
   }
+  bool narrows() const { return narrowed_to != hlo::DType::kF32; }
 
   // The StableHLO that its compiler gets.
   std::string print(const graph::Program& program, bool with_lines = false) const {

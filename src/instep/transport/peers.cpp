@@ -78,8 +78,8 @@ void Peers::wait_slowly(const Call& call, c10::function_ref<Ordinals()> holding_
   ++waits_;
   // Replicas that wait together give up together. The first to do so saw where all of them were.
   const auto give_up = [&](const std::string& reason) {
-    for (const int64_t member : call.members) {
-      const Status status = status_of(static_cast<int>(member));
+    for (int each = 0; each < size(); ++each) {
+      const Status status = status_of(each);
       if (status.state == State::kFailed) raise(std::string(status.words.view()));
     }
     raise(reason + rule_);

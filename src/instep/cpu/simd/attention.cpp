@@ -1,289 +1,297 @@
-// Scores have a row for each key and a column for each query. So softmax runs down the columns,
-// with a query in each lane, and never sums across a vector.
+// After Dao's "FlashAttention-2": the softmax is kept up to date as chunks of keys go by, and the
+// backward pass finds the weights again from one number for each query.
 
 #include "instep/cpu/simd/attention.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "instep/cpu/simd/panels.h"
-#include "instep/cpu/tuned/scratch.h"
+#include "instep/cpu/simd/scores.h"
 
 namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET {
 namespace {
 
-// How many queries have their scores at once.
-constexpr int64_t kBlockWidth = 64;
-// Sums down a column are taken in stretches, so that the rounding of a long one stays small.
-constexpr int64_t kStretch = 64;
+using ForEachQuery = std::array<float, Block::kMostQueries>;
 
-// A packed right operand.
-class Panels {
- public:
-  explicit Panels(const Source& matrix)
-      : height_(matrix.height()), memory_(height_ * round_up(matrix.width(), kTileWidth)) {
-    pack<kTileWidth>(matrix, memory_.data());
+// Turns scores into exp(score - shift), less those that are dropped. Returns the sum of all.
+template <bool kDrops>
+INSTEP_SIMD float weigh(float* scores, int64_t count, float shift, const Dropout::Row draws) {
+  Floats sums = splat(0);
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats weights = exp(load(scores + i) - shift);
+    sums += weights;
+    store(scores + i, kDrops ? draws.kept(weights, i) : weights);
   }
+  return sum_of(sums);
+}
 
-  struct Corner {
-    int64_t row = 0;
-    int64_t column = 0;
-  };
-
-  // out = left @ this from that corner on, or += if it accumulates. `left` is one strip, whose
-  // columns are `step` apart. A corner inside a panel must leave `out` within that panel.
-  void multiply_into(const Target& out, const Source& left, int64_t step, Corner corner,
-                     bool accumulates = false) const {
-    const Run run{.offset = left.columns[0], .length = left.width()};
-    Strip strip;  // Clearing all of it would take as long as a small tile.
-    strip.runs = {&run, 1};
-    strip.step = step;
-    strip.right = memory_.data() +
-                  (corner.column / kTileWidth * height_ + corner.row) * kTileWidth +
-                  corner.column % kTileWidth;
-    strip.panel_stride = height_ * kTileWidth;
-    strip.out = out;
-    strip.is_dense = true;
-    strip.accumulates = accumulates;
-    for (int64_t i = 0; i < left.height(); ++i) strip.left[i] = left.row(i);
-    multiply(strip);
-  }
-
- private:
-  int64_t height_;
-  Scratch memory_;
-};
-
-// The queries whose scores exist together.
-struct Block {
-  Block(const Head& head, int64_t first)
-      : head(head), first(first), width(std::min(kBlockWidth, head.query.height() - first)) {}
-
-  // How many keys those before that column see.
-  int64_t keys_before(int64_t column) const {
-    return head.is_causal ? std::min(first + std::min(column, width), head.key.height())
-                          : head.key.height();
-  }
-  int64_t keys() const { return keys_before(width); }
-  // The keys whose weights the vector at that column must set, since a strip may read them.
-  int64_t keys_to_weigh(int64_t column) const { return keys_before(column + kLanes + kTileHeight); }
-  // How many of the queries do not see that key.
-  int64_t blind_to(int64_t key) const {
-    return head.is_causal ? std::max<int64_t>(key - first, 0) : 0;
-  }
-  template <class T>
-  Matrix<T> rows_of(const Matrix<T>& matrix) const {
-    return matrix.with_rows(first, width);
-  }
-
-  const Head& head;
-  int64_t first;
-  int64_t width;
-};
-
-// A number for each key and each query of a block. Those that causality hides may be unset.
-class Scores {
- public:
-  // An odd number of cache lines keeps a column from falling into one set.
-  static constexpr int64_t kStride = kBlockWidth + kLineFloats;
-
-  explicit Scores(int64_t keys) : rows_(offsets_of({keys, kStride})), memory_(keys * kStride) {}
-
-  float* at(int64_t key, int64_t column) const { return memory_.data() + key * kStride + column; }
-  Target of(const Block& block) const {
-    static constexpr auto kColumns = offsets_of<kBlockWidth>(1);
-    return {memory_.data(), Offsets(rows_).first(block.keys()),
-            Offsets(kColumns).first(block.width)};
-  }
-
-  // this = for_keys @ for_queries^T
-  void set_to_products(const Block& block, const Source& for_keys,
-                       const Source& for_queries) const {
-    const Panels right(block.rows_of(for_queries).transposed());
-    for (int64_t top = 0; top < block.keys(); top += kTileHeight) {
-      const int64_t count = std::min(kTileHeight, block.keys() - top);
-      const int64_t blind = block.blind_to(top) / kLineFloats * kLineFloats;
-      right.multiply_into(of(block).with_rows(top, count).with_columns(blind, block.width - blind),
-                          for_keys.with_rows(top, count), 1, {.column = blind});
-    }
-  }
-
-  // for_queries = this^T @ for_keys
-  void mix_for_queries(const Block& block, const Panels& for_keys,
-                       const Target& for_queries) const {
-    for (int64_t top = 0; top < block.width; top += kTileHeight) {
-      const int64_t count = std::min(kTileHeight, block.width - top);
-      const Source left = of(block).with_rows(0, block.keys_before(top + count)).transposed();
-      for_keys.multiply_into(for_queries.with_rows(block.first + top, count),
-                             left.with_rows(top, count), kStride, {});
-    }
-  }
-
-  // for_keys += this @ for_queries
-  void mix_for_keys(const Block& block, const Source& for_queries, const Target& for_keys) const {
-    const Panels right(block.rows_of(for_queries));
-    for (int64_t top = 0; top < block.keys(); top += kTileHeight) {
-      const int64_t count = std::min(kTileHeight, block.keys() - top);
-      const int64_t blind = block.blind_to(top);
-      right.multiply_into(for_keys.with_rows(top, count),
-                          of(block).with_rows(top, count).with_columns(blind, block.width - blind),
-                          1, {.row = blind}, /*accumulates=*/true);
-    }
-  }
-
- private:
-  Table rows_;
-  Scratch memory_;
-};
-
-// The products of queries and keys, which become their weights in place.
-class Weights : public Scores {
- public:
-  explicit Weights(const Head& head)
-      : Scores(head.key.height()), mask_(head.mask.data ? head.key.height() : 0) {}
-
-  void start(const Block& block) const {
-    const Head& head = block.head;
-    set_to_products(block, head.key, head.query);
-    if (!head.mask.data) return;
-    copy(block.rows_of(head.mask).with_columns(0, block.keys()).transposed(), mask_.of(block));
-  }
-
-  // Scaled and masked.
-  INSTEP_SIMD Floats score(const Block& block, int64_t key, int64_t column) const {
-    const Floats addend = block.head.mask.data ? load(mask_.at(key, column)) : splat(0);
-    const Floats x = fma(load(at(key, column)), splat(block.head.scale), addend);
-    return drop_first(x, block.blind_to(key) - column, -kInfinity);
-  }
-
- private:
-  Scores mask_;
-};
-
-// Leaves weights that are not yet divided by their totals.
-INSTEP_SIMD void weigh(const Block block, const Weights& weights, float* totals,
-                       float* log_sum_exp) {
-  for (int64_t column = 0; column < block.width; column += kLanes) {
-    const int64_t keys = block.keys_to_weigh(column);
-    Floats peak = splat(-kInfinity);
-    for (int64_t key = 0; key < keys; ++key) {
-      const Floats score = weights.score(block, key, column);
-      store(weights.at(key, column), score);
-      peak = score > peak ? score : peak;
-    }
-    peak = peak == -kInfinity ? splat(0) : peak;
-    Floats total = splat(0);
-    for (int64_t top = 0; top < keys; top += kStretch) {
-      Floats sum = splat(0);
-      for (int64_t key = top; key < std::min(top + kStretch, keys); ++key) {
-        const Floats weight = exp(load(weights.at(key, column)) - peak);
-        store(weights.at(key, column), weight);
-        sum += weight;
+// What turns one query's scores, and the gradients of its weights, into the reverse.
+struct Derivative {
+  template <bool kDrops>
+  INSTEP_SIMD void apply(float* scores, float* grads, int64_t count) const {
+    const Derivative own = *this;
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Floats weights = exp(load(scores + i) - own.shift) * own.share;
+      if constexpr (kDrops) {
+        const Floats factors = own.draws.kept(splat(own.factor), i);
+        store(scores + i, weights * factors);
+        store(grads + i, weights * (load(grads + i) * factors - own.expected));
+      } else {
+        store(scores + i, weights);
+        store(grads + i, weights * (load(grads + i) - own.expected));
       }
-      total += sum;
     }
-    store(totals + column, total == 0 ? splat(1) : total);
-    store(log_sum_exp + column, peak, block.width - column);
   }
-  for (int64_t i = 0; i < block.width; ++i) log_sum_exp[i] += std::log(totals[i]);
-}
 
-// Sets the weights, and turns their gradients into those of the products.
-INSTEP_SIMD void differentiate_weights(const Block block, const Weights& weights,
-                                       const Scores& grads, const float* log_sum_exp) {
-  for (int64_t column = 0; column < block.width; column += kLanes) {
-    const int64_t keys = block.keys_to_weigh(column);
-    const Floats shift = load(log_sum_exp + column, block.width - column);
-    Floats expected = splat(0);
-    Floats total = splat(0);
-    for (int64_t top = 0; top < keys; top += kStretch) {
-      Floats sum = splat(0);
-      Floats mass = splat(0);
-      for (int64_t key = top; key < std::min(top + kStretch, keys); ++key) {
-        const Floats weight = exp(weights.score(block, key, column) - shift);
-        const Floats grad =
-            drop_first(load(grads.at(key, column)), block.blind_to(key) - column, 0);
-        store(weights.at(key, column), weight);
-        store(grads.at(key, column), grad);
-        sum = fma(weight, grad, sum);
-        mass += weight;
+  float shift;
+  float share;
+  // The mean of the weights' gradients under those weights.
+  float expected;
+  float factor;
+  Dropout::Row draws;
+};
+
+class Forward {
+ public:
+  explicit Forward(const Attention& attention)
+      : attention_(attention),
+        keys_(attention.key.transposed()),
+        values_(attention.value),
+        block_(attention, keys_),
+        dropout_(attention),
+        scores_(kTileHeight, kKeysInAChunk),
+        outputs_(Block::kMostQueries, attention.value.width()) {}
+
+  INSTEP_SIMD void run(const Head& head) {
+    dropout_.start(head);
+    for (int64_t first = 0; first < head.query.height(); first += Block::kMostQueries) {
+      block_.start(head, first);
+      outputs_.clear();
+      peaks_.fill(-kInfinity);
+      totals_.fill(0);
+      for (int64_t chunk = 0; chunk < attention_.key.height(); chunk += kKeysInAChunk) {
+        for (int64_t top = 0; top < block_.height();) {
+          const Window window = block_.window(top, chunk);
+          if (!window.is_empty()) take_in(window);
+          top += window.height;
+        }
       }
-      expected += sum;
-      total += mass;
-    }
-    // Under a huge mask, log_sum_exp rounds to the peak, and the weights sum to more than one.
-    expected /= total == 0 ? splat(1) : total;
-    for (int64_t key = 0; key < keys; ++key) {
-      float* const grad = grads.at(key, column);
-      store(grad, load(weights.at(key, column)) * (load(grad) - expected) * block.head.scale);
+      for (int64_t i = 0; i < block_.height(); ++i) {
+        const bool sees_none = totals_[i] == 0;
+        head.log_sum_exp[first + i] = sees_none ? 0 : peaks_[i] + std::log(totals_[i]);
+        if (!sees_none)
+          rescale(outputs_.row(i), dropout_.factor() / totals_[i], head.output.width());
+      }
+      copy(outputs_.top(block_.height()), block_.rows_of(head.output));
     }
   }
-}
 
-INSTEP_SIMD void divide_rows(const Target& matrix, const float* divisors) {
-  const int64_t width = matrix.width();
-  for (int64_t i = 0; i < matrix.height(); ++i) {
-    float* const row = matrix.row(i);
-    const float factor = 1 / divisors[i];
-    for (int64_t j = 0; j < width; j += kLanes) {
-      store(row + j, load(row + j, width - j) * factor, width - j);
+ private:
+  INSTEP_SIMD void take_in(const Window& window) {
+    const int64_t count = round_up(window.width(), kLanes);
+    block_.score(window, strided(scores_));
+    const Floats before = load(&peaks_[window.top], window.height);
+    Floats peaks = before;
+    for (int64_t i = 0; i < window.height; ++i) peaks[i] = peak_of(scores_.row(i), count);
+    peaks = larger(peaks, before);
+    store(&peaks_[window.top], peaks, window.height);
+    const Floats shifts = peaks == -kInfinity ? splat(0) : peaks;
+    const Floats decays = exp(before - shifts);
+    for (int64_t i = 0; i < window.height; ++i) {
+      const int64_t row = window.top + i;
+      if (totals_[row] != 0 && decays[i] != 1)
+        rescale(outputs_.row(row), decays[i], attention_.value.width());
+      const float sum = dropout_ ? weigh<true>(scores_.row(i), count, shifts[i],
+                                               dropout_.row(block_.first() + row, window.begin))
+                                 : weigh<false>(scores_.row(i), count, shifts[i], {});
+      totals_[row] = totals_[row] * decays[i] + sum;
+    }
+    multiply(strided(outputs_).from(window.top), strided(scores_), values_.from(window.begin),
+             {window.height, round_up(attention_.value.width(), kLanes), window.width()},
+             /*accumulates=*/true);
+  }
+
+  const Attention& attention_;
+  Packed keys_;
+  Packed values_;
+  Block block_;
+  Dropout dropout_;
+  ScratchMatrix scores_;
+  ScratchMatrix outputs_;
+  ForEachQuery peaks_;
+  ForEachQuery totals_;
+};
+
+class Backward {
+ public:
+  explicit Backward(const Attention& attention)
+      : attention_(attention),
+        turned_keys_(attention.key.transposed()),
+        turned_values_(attention.value.transposed()),
+        keys_(attention.key),
+        block_(attention, turned_keys_),
+        dropout_(attention),
+        key_grads_(attention.key.height(), attention.key.width(), lanes_for(attention.key)),
+        value_grads_(attention.key.height(), attention.value.width(), lanes_for(attention.value)),
+        weights_(Block::kMostQueries, kKeysInAChunk),
+        score_grads_(Block::kMostQueries, kKeysInAChunk),
+        output_grads_(Block::kMostQueries, attention.value.width()),
+        query_grads_(Block::kMostQueries, attention.key.width()) {}
+
+  void run() {
+    key_grads_.clear();
+    value_grads_.clear();
+    for (const Head& head : attention_.heads) {
+      dropout_.start(head);
+      for (int64_t first = 0; first < head.query.height(); first += Block::kMostQueries) {
+        block_.start(head, first);
+        differentiate_block(head);
+      }
+    }
+    copy(key_grads_.whole(), attention_.key_grad);
+    copy(value_grads_.whole(), attention_.value_grad);
+  }
+
+ private:
+  static int64_t lanes_for(const Matrix& matrix) { return round_up(matrix.width(), kLanes); }
+
+  INSTEP_SIMD void differentiate_block(const Head& head) {
+    const int64_t height = block_.height();
+    const int64_t keys = attention_.key.height();
+    copy(block_.rows_of(head.output_grad), output_grads_.top(height));
+    {
+      const ScratchMatrix outputs(height, head.output.width());
+      copy(block_.rows_of(head.output), outputs.whole());
+      for (int64_t i = 0; i < height; ++i)
+        expected_[i] = dot(outputs.row(i), output_grads_.row(i), head.output.width());
+    }
+    log_sum_exp_ = head.log_sum_exp + block_.first();
+    find_shares();
+    query_grads_.clear();
+    if (head.mask_grad) std::fill_n(head.mask_grad + block_.first() * keys, height * keys, 0.F);
+    const Packed queries(block_.scaled_queries());
+    const Packed output_grads(output_grads_.top(height));
+    for (int64_t chunk = 0; chunk < keys; chunk += kKeysInAChunk) {
+      Window all{.top = 0, .height = height};
+      windows_.clear();
+      for (int64_t top = 0; top < height; top += windows_.back().height) {
+        const Window& window = windows_.emplace_back(block_.window(top, chunk));
+        all.begin = std::min(all.begin, window.begin);
+        all.end = std::max(all.end, window.end);
+      }
+      if (all.is_empty()) continue;
+      for (const Window& window : windows_) differentiate(head, window, all);
+      add_for_keys(all, score_grads_, queries, key_grads_);
+      add_for_keys(all, weights_, output_grads, value_grads_);
+    }
+    for (int64_t i = 0; i < height; ++i)
+      rescale(query_grads_.row(i), attention_.scale, head.query.width());
+    copy(query_grads_.top(height), block_.rows_of(head.query_grad));
+  }
+
+  // What makes each query's weights sum to one.
+  INSTEP_SIMD void find_shares() {
+    constexpr float kLeastHuge = 1024;
+    shares_.fill(1);
+    if (!attention_.renormalizes ||
+        std::none_of(log_sum_exp_, log_sum_exp_ + block_.height(),
+                     [](float x) { return std::abs(x) >= kLeastHuge; })) {
+      return;
+    }
+    ForEachQuery totals{};
+    for (int64_t chunk = 0; chunk < attention_.key.height(); chunk += kKeysInAChunk) {
+      for (int64_t top = 0; top < block_.height(); top += strip_height(block_.height() - top)) {
+        const Window window = block_.window(top, chunk);
+        if (window.is_empty()) continue;
+        block_.score(window, strided(weights_));
+        for (int64_t i = 0; i < window.height; ++i) {
+          totals[top + i] += weigh<false>(weights_.row(i), round_up(window.width(), kLanes),
+                                          log_sum_exp_[top + i], {});
+        }
+      }
+    }
+    for (int64_t i = 0; i < block_.height(); ++i) shares_[i] = totals[i] == 0 ? 1 : 1 / totals[i];
+  }
+
+  // Sets the window's rows of the weights and of the scores' gradients, for all the block's keys.
+  INSTEP_SIMD void differentiate(const Head& head, const Window& window, const Window& all) {
+    const int64_t skipped = window.is_empty() ? 0 : window.begin - all.begin;
+    const int64_t count = window.is_empty() ? 0 : round_up(window.width(), kLanes);
+    for (int64_t row = window.top; row < window.top + window.height; ++row) {
+      for (float* const each : {weights_.row(row), score_grads_.row(row)}) {
+        for (int64_t i = 0; i < skipped; i += kLanes) store(each + i, splat(0));
+        for (int64_t i = skipped + count; i < all.width(); i += kLanes) store(each + i, splat(0));
+      }
+    }
+    if (window.is_empty()) return;
+    const Strided weights = strided(weights_).from(window.top, skipped);
+    const Strided grads = strided(score_grads_).from(window.top, skipped);
+    block_.score(window, weights);
+    multiply(grads, strided(output_grads_).from(window.top), turned_values_.from(0, window.begin),
+             {window.height, count, attention_.value.width()});
+    for (int64_t i = 0; i < window.height; ++i) {
+      const int64_t row = window.top + i;
+      const int64_t query = block_.first() + row;
+      const Derivative derivative{log_sum_exp_[row], shares_[row], expected_[row],
+                                  dropout_.factor(),
+                                  dropout_ ? dropout_.row(query, window.begin) : Dropout::Row{}};
+      dropout_ ? derivative.apply<true>(weights.from(i).data, grads.from(i).data, count)
+               : derivative.apply<false>(weights.from(i).data, grads.from(i).data, count);
+      if (!head.mask_grad) continue;
+      std::copy_n(grads.from(i).data, window.width(),
+                  head.mask_grad + query * attention_.key.height() + window.begin);
+    }
+    multiply(strided(query_grads_).from(window.top), grads, keys_.from(window.begin),
+             {window.height, lanes_for(attention_.key), window.width()}, /*accumulates=*/true);
+  }
+
+  // sums += pairs^T @ for_queries. A few keys at a time take only the queries that may see them.
+  void add_for_keys(const Window& all, const ScratchMatrix& pairs, const Packed& for_queries,
+                    const ScratchMatrix& sums) const {
+    constexpr int64_t kKeys = 4 * kTileHeight;
+    for (int64_t key = all.begin; key < all.end; key += kKeys) {
+      const auto sees = [&](const Window& each) {
+        return each.begin < key + kKeys && each.end > key;
+      };
+      const auto first = std::ranges::find_if(windows_, sees);
+      if (first == windows_.end()) continue;
+      const Window& last = *std::find_if(windows_.rbegin(), windows_.rend(), sees);
+      multiply(strided(sums).from(key),
+               strided(pairs).from(first->top, key - all.begin).transposed(),
+               for_queries.from(first->top),
+               {std::min(kKeys, all.end - key), sums.stride(), last.top + last.height - first->top},
+               /*accumulates=*/true);
     }
   }
-}
 
-INSTEP_SIMD void clear(const Target& matrix) {
-  const int64_t width = matrix.width();
-  for (int64_t i = 0; i < matrix.height(); ++i) {
-    for (int64_t j = 0; j < width; j += kLanes) store(matrix.row(i) + j, splat(0), width - j);
-  }
-}
-
-// A head's rows lie far apart, where the processor's own prefetching does not follow them.
-// GCC would drop a call that does nothing else.
-[[gnu::always_inline]] inline void prefetch(const Source& matrix) {
-  for (int64_t i = 0; i < matrix.height(); ++i) {
-    for (int64_t j = 0; j < matrix.width(); j += kLineFloats) {
-      __builtin_prefetch(matrix.row(i) + j, 0, 2);
-    }
-  }
-}
+  const Attention& attention_;
+  Packed turned_keys_;
+  Packed turned_values_;
+  Packed keys_;
+  Block block_;
+  Dropout dropout_;
+  ScratchMatrix key_grads_;
+  ScratchMatrix value_grads_;
+  // These are of one block.
+  ScratchMatrix weights_;
+  ScratchMatrix score_grads_;
+  ScratchMatrix output_grads_;
+  ScratchMatrix query_grads_;
+  const float* log_sum_exp_ = nullptr;
+  ForEachQuery shares_;
+  ForEachQuery expected_;
+  std::vector<Window> windows_;
+};
 
 }  // namespace
 
-void attend(const Head& head, const Target& output, float* log_sum_exp) {
-  for (const Source& each : {head.query, head.key, Source(output)}) prefetch(each);
-  const Panels values(head.value);
-  const Weights weights(head);
-  for (int64_t first = 0; first < output.height(); first += kBlockWidth) {
-    const Block block(head, first);
-    std::array<float, kBlockWidth> totals;
-    weights.start(block);
-    weigh(block, weights, totals.data(), log_sum_exp + first);
-    weights.mix_for_queries(block, values, output);
-    divide_rows(block.rows_of(output), totals.data());
-  }
+void attend(const Attention& attention) {
+  Forward forward(attention);
+  for (const Head& head : attention.heads) forward.run(head);
 }
 
-void attend_backward(const Head& head, const float* log_sum_exp, const HeadGradients& grads) {
-  for (const Source& each : {head.query, head.key, head.value, grads.output, Source(grads.query)}) {
-    prefetch(each);
-  }
-  if (!grads.accumulates) {
-    clear(grads.key);
-    clear(grads.value);
-  }
-  const Panels keys(head.key);
-  const Weights weights(head);
-  const Scores score_grads(head.key.height());
-  for (int64_t first = 0; first < head.query.height(); first += kBlockWidth) {
-    const Block block(head, first);
-    weights.start(block);
-    score_grads.set_to_products(block, head.value, grads.output);
-    differentiate_weights(block, weights, score_grads, log_sum_exp + first);
-    score_grads.mix_for_queries(block, keys, grads.query);
-    score_grads.mix_for_keys(block, head.query, grads.key);
-    weights.mix_for_keys(block, grads.output, grads.value);
-  }
-}
+void attend_backward(const Attention& attention) { Backward(attention).run(); }
 
 }  // namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET

@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 // An attribute, not a flag, so that no inline function that other files share is built with it.
-#define INSTEP_SIMD [[gnu::target("avx2,fma")]]
+#define INSTEP_SIMD [[gnu::target("avx2,fma,f16c")]]
 
 namespace instep::cpu::tuned::avx2 {
 
@@ -28,12 +28,6 @@ INSTEP_SIMD inline __m256i first_lanes(int64_t count) {
 INSTEP_SIMD inline Floats keep_first(Floats x, int64_t count, float rest) {
   if (count >= kLanes) return x;
   return _mm256_blendv_ps(splat(rest), x, _mm256_castsi256_ps(first_lanes(count)));
-}
-
-// `first` in the first `count` lanes, and `x` in the others.
-INSTEP_SIMD inline Floats drop_first(Floats x, int64_t count, float first) {
-  if (count <= 0) return x;
-  return _mm256_blendv_ps(x, splat(first), _mm256_castsi256_ps(first_lanes(count)));
 }
 
 // These touch no more than `count` floats.

@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 // An attribute, not a flag, so that no inline function that other files share is built with it.
-#define INSTEP_SIMD [[gnu::target("avx512f,fma")]]
+#define INSTEP_SIMD [[gnu::target("avx512f,fma,f16c")]]
 
 namespace instep::cpu::tuned::avx512 {
 
@@ -24,10 +24,6 @@ inline __mmask16 first_lanes(int64_t count) {
 
 INSTEP_SIMD inline Floats keep_first(Floats x, int64_t count, float rest) {
   return count >= kLanes ? x : _mm512_mask_blend_ps(first_lanes(count), splat(rest), x);
-}
-
-INSTEP_SIMD inline Floats drop_first(Floats x, int64_t count, float first) {
-  return count <= 0 ? x : _mm512_mask_blend_ps(first_lanes(count), x, splat(first));
 }
 
 INSTEP_SIMD inline Floats load(const float* from, int64_t count) {

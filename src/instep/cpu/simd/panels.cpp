@@ -1,50 +1,55 @@
 #include "instep/cpu/simd/panels.h"
 
 #include <algorithm>
-#include <cstring>
 
-#include "instep/cpu/tuned/transposition.h"
+#include "instep/base/octets.h"
 
 namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET {
 namespace {
 
 // Panels are filled in bands of columns, at most a cache line wide.
-template <int64_t kWidth>
+template <int64_t kWidth, class T>
 struct Packer {
   static constexpr int64_t kBand = std::min(kWidth, kLineFloats);
-  static constexpr auto kPanelRows = offsets_of<kBlockSide>(kWidth);
+  static constexpr auto kPanelRows = offsets_of<kOctet>(kWidth);
 
   float* band_at(int64_t column) const {
     return panels + column / kWidth * kWidth * matrix.height() + column % kWidth;
   }
 
+  // Whether whole octets can be read from there.
   bool is_plain(int64_t column) const {
-    return column + kBand <= matrix.width() && is_contiguous(matrix.columns.subspan(column, kBand));
+    constexpr int64_t kRead = round_up(kBand, kOctet);
+    return column + kRead <= matrix.width() && is_contiguous(matrix.columns.subspan(column, kRead));
   }
 
   // The next band's elements are fetched meanwhile.
   INSTEP_SIMD void gather_band(int64_t first) const {
-    const Offsets columns = matrix.columns.subspan(first, std::min(kBand, matrix.width() - first));
+    const int64_t count = std::min(kBand, matrix.width() - first);
+    std::array<int64_t, kBand> columns;
+    for (int64_t i = 0; i < kBand; ++i) columns[i] = matrix.columns[first + std::min(i, count - 1)];
     const int64_t ahead =
         first + kBand < matrix.width() ? matrix.columns[first + kBand] - columns[0] : 0;
     float* const band = band_at(first);
     for (int64_t row = 0; row < matrix.height();) {
-      const float* data = matrix.row(row);
+      const T* const from = data + matrix.rows[row];
       float* const to = band + row * kWidth;
-      if (std::ssize(columns) == 2 * kBlockSide && row + kBlockSide <= matrix.height() &&
-          is_contiguous(matrix.rows.subspan(row, kBlockSide))) {
-        // Two blocks of rows share a cache line, so each fetches half of the columns.
-        for (const int64_t column : columns.subspan(row & kBlockSide, kBlockSide)) {
-          __builtin_prefetch(data + ahead + column, 0, 2);
+      if constexpr (kBand == 2 * kOctet) {
+        if (row + kOctet <= matrix.height() && is_contiguous(matrix.rows.subspan(row, kOctet))) {
+          // Two blocks of rows share a cache line, so each fetches half of the columns.
+          for (const int64_t column : Offsets(columns).subspan(row & kOctet, kOctet))
+            __builtin_prefetch(from + ahead + column, 0, 2);
+          transpose_octets(from, &columns[0], to, kPanelRows.data());
+          transpose_octets(from, &columns[kOctet], to + kOctet, kPanelRows.data());
+          row += kOctet;
+          continue;
         }
-        transpose_block(data, &columns[0], to, kPanelRows.data());
-        transpose_block(data, &columns[kBlockSide], to + kBlockSide, kPanelRows.data());
-        row += kBlockSide;
-      } else {
-        for (int64_t i = 0; i < kBand; ++i) to[i] = i < std::ssize(columns) ? data[columns[i]] : 0;
-        ++row;
       }
+      for (int64_t i = 0; i < count; ++i) convert_one(from + columns[i], to + i);
+      ++row;
     }
+    for (int64_t row = 0; count < kBand && row < matrix.height(); ++row)
+      std::fill(band + row * kWidth + count, band + row * kWidth + kBand, 0.F);
   }
 
   // A few rows at a time across all these bands, so that memory is read in order.
@@ -56,39 +61,69 @@ struct Packer {
       const int64_t* rows = &matrix.rows[top];
       const int64_t* next_rows = top + 2 * kRows <= height ? rows + kRows : rows;
       for (int64_t column = first; column < end; column += kBand) {
-        const float* from = matrix.data + matrix.columns[column];
+        const T* from = data + matrix.columns[column];
         float* to = band_at(column) + top * kWidth;
         for (int64_t i = 0; i < count; ++i, to += kWidth) {
           __builtin_prefetch(from + next_rows[i]);
-          if constexpr (kBand % kLanes == 0) {
-#pragma GCC unroll 2
-            for (int64_t j = 0; j < kBand; j += kLanes) store(to + j, load(from + rows[i] + j));
+          const __m256 octet = load_octet(from + rows[i]);
+          if constexpr (kBand == 2 * kOctet) {
+            store_octet(to, octet);
+            store_octet(to + kOctet, load_octet(from + rows[i] + kOctet));
           } else {
-            std::memcpy(to, from + rows[i], kBand * sizeof(float));
+            static_assert(kBand == 6);
+            _mm_storeu_ps(to, _mm256_castps256_ps128(octet));
+            _mm_storel_pi(reinterpret_cast<__m64*>(to + 4), _mm256_extractf128_ps(octet, 1));
           }
         }
       }
     }
   }
 
-  Source matrix;
+  const T* data;
+  Matrix matrix;
   float* panels;
 };
 
 }  // namespace
 
 template <int64_t kWidth>
-void pack(const Source& matrix, float* panels) {
-  const Packer<kWidth> packer{matrix, panels};
-  for (int64_t first = 0; first < matrix.width();) {
-    int64_t end = first;
-    while (packer.is_plain(end)) end += packer.kBand;
-    end == first ? packer.gather_band(first) : packer.copy_bands(first, end);
-    first = std::max(end, first + packer.kBand);
-  }
+void pack(const Matrix& matrix, float* panels) {
+  with_pointer(matrix.data, [&]<class T>(const T* data) {
+    const Packer<kWidth, T> packer{data, matrix, panels};
+    for (int64_t first = 0; first < matrix.width();) {
+      int64_t end = first;
+      while (packer.is_plain(end)) end += packer.kBand;
+      end == first ? packer.gather_band(first) : packer.copy_bands(first, end);
+      first = std::max(end, first + packer.kBand);
+    }
+  });
 }
 
-template void pack<kTileHeight>(const Source&, float*);
-template void pack<kTileWidth>(const Source&, float*);
+template void pack<kTileHeight>(const Matrix&, float*);
+template void pack<kTileWidth>(const Matrix&, float*);
+
+void multiply(Strided out, Strided left, Panels right, Sizes sizes, bool accumulates) {
+  // So much of the right operand stays in the second cache.
+  constexpr int64_t kFloatsAtOnce = 1 << 15;
+  const int64_t width = round_up(divide_up(kFloatsAtOnce, sizes.depth), kTileWidth);
+  const Run run{.length = sizes.depth};
+  Strip strip;  // Clearing all of it would take as long as a small tile.
+  strip.runs = {&run, 1};
+  strip.step = left.step;
+  strip.panel_stride = right.height * kTileWidth;
+  strip.addend = accumulates ? Strip::Addend::kOut : Strip::Addend::kNothing;
+  for (int64_t first = 0; first < sizes.width; first += width) {
+    strip.width = std::min(width, sizes.width - first);
+    strip.right = right.at(0, first);
+    for (int64_t top = 0; top < sizes.height; top += strip.height) {
+      strip.height = strip_height(sizes.height - top);
+      for (int64_t i = 0; i < strip.height; ++i) {
+        strip.left[i] = left.from(top + i).data;
+        strip.out[i] = out.from(top + i, first).data;
+      }
+      multiply(strip);
+    }
+  }
+}
 
 }  // namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET

@@ -39,4 +39,34 @@ INSTEP_SIMD inline Floats exp(Floats x) {
   return x < -87.3F ? splat(0) : series * power;
 }
 
+INSTEP_SIMD inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// The largest of `count` floats that is not NaN.
+INSTEP_SIMD inline float peak_of(const float* x, int64_t count) {
+  Floats first = splat(-kInfinity);
+  Floats second = first;
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    first = larger(load(x + i), first);
+    second = larger(load(x + i + kLanes), second);
+  }
+  for (; i < count; i += kLanes)
+    first = larger(keep_first(load(x + i, count - i), count - i, -kInfinity), first);
+  return max_of(larger(first, second));
+}
+
+INSTEP_SIMD inline float dot(const float* a, const float* b, int64_t count) {
+  Floats sums = splat(0);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    sums = fma(load(a + i, count - i), load(b + i, count - i), sums);
+  }
+  return sum_of(sums);
+}
+
+INSTEP_SIMD inline void rescale(float* x, float factor, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store(x + i, load(x + i, count - i) * factor, count - i);
+  }
+}
+
 }  // namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET

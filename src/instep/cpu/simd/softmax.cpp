@@ -20,15 +20,6 @@ INSTEP_SIMD float sum(const float* x, int64_t width) {
   return static_cast<float>(total);
 }
 
-INSTEP_SIMD float peak_of(const float* x, int64_t width) {
-  Floats peaks = splat(-kInfinity);
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats next = keep_first(load(x + i, width - i), width - i, -kInfinity);
-    peaks = next > peaks ? next : peaks;
-  }
-  return max_of(peaks);
-}
-
 // Returns the sum of exp(x - shift), and writes the terms unless `terms` is null.
 INSTEP_SIMD float exponentiate(const float* x, float shift, float* terms, int64_t width) {
   double total = 0;
@@ -45,20 +36,6 @@ INSTEP_SIMD float exponentiate(const float* x, float shift, float* terms, int64_
   return static_cast<float>(total);
 }
 
-INSTEP_SIMD float dot(const float* a, const float* b, int64_t width) {
-  Floats sums = splat(0);
-  for (int64_t i = 0; i < width; i += kLanes) {
-    sums = fma(load(a + i, width - i), load(b + i, width - i), sums);
-  }
-  return sum_of(sums);
-}
-
-INSTEP_SIMD void rescale(float* x, float factor, int64_t width) {
-  for (int64_t i = 0; i < width; i += kLanes) {
-    store(x + i, load(x + i, width - i) * factor, width - i);
-  }
-}
-
 }  // namespace
 
 void softmax(const float* x, float* y, int64_t width) {
@@ -71,6 +48,18 @@ INSTEP_SIMD void log_softmax(const float* x, float* y, int64_t width) {
   for (int64_t i = 0; i < width; i += kLanes) {
     store(y + i, load(x + i, width - i) - peak - log_total, width - i);
   }
+}
+
+float label_log_probability(const float* x, int64_t width, int64_t label, float grad,
+                            float* x_grad) {
+  if (label >= width) label = -1;  // Its check has failed, and the step will raise.
+  const float peak = peak_of(x, width);
+  const float chosen = label < 0 ? 0 : x[label];
+  const float total = exponentiate(x, peak, x_grad, width);
+  if (x_grad) rescale(x_grad, label < 0 ? 0 / total : -grad / total, width);
+  if (label < 0) return 0;
+  if (x_grad) x_grad[label] += grad;
+  return chosen - peak - std::log(total);
 }
 
 INSTEP_SIMD void softmax_backward(const float* grad, const float* y, float* x_grad, int64_t width) {

@@ -6,19 +6,6 @@
 namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET {
 namespace {
 
-// For results whose rows are not contiguous.
-void scatter_tile(const Strip& strip, int64_t first, const float* sums) {
-  const int64_t width = std::min(kTileWidth, strip.out.width() - first);
-  for (int64_t j = 0; j < width; ++j) {
-    float* column = strip.out.data + strip.out.columns[first + j];
-    const float bias = strip.bias ? strip.bias[first + j] : 0;
-    for (int64_t i = 0; i < strip.out.height(); ++i) {
-      float& out = column[strip.out.rows[i]];
-      out = sums[i * kTileWidth + j] + (strip.accumulates ? out : bias);
-    }
-  }
-}
-
 // Every loop over rows or vectors is unrolled, so that the sums stay in registers.
 template <int64_t kHeight, int64_t kVectors>
 class Tile {
@@ -29,6 +16,7 @@ class Tile {
     const int64_t step = strip.step;
     for (const Run& run : strip.runs) {
       const float* const end = panel + run.length * kTileWidth;
+#pragma GCC unroll 2
       for (int64_t at = run.offset; panel != end; panel += kTileWidth, at += step) {
 #pragma GCC unroll 24
         for (int64_t i = 0; i < kCount; ++i) {
@@ -39,31 +27,28 @@ class Tile {
     }
   }
 
-  INSTEP_SIMD [[gnu::always_inline]] void scatter(const Strip& strip, int64_t first) const {
-    std::array<float, kHeight * kTileWidth> spilled;
-#pragma GCC unroll 24
-    for (int64_t i = 0; i < kCount; ++i) {
-      store(&spilled[i / kVectors * kTileWidth + i % kVectors * kLanes], sums_[i]);
-    }
-    scatter_tile(strip, first, spilled.data());
-  }
-
-  // For columns that are neighbours. Only the last vector of a row may be partly used.
+  // Only the last vector of a row may be partly used.
   INSTEP_SIMD [[gnu::always_inline]] void write(const Strip& strip, int64_t first,
-                                                int64_t last_lanes) const {
-    static constexpr std::array<float, kTileWidth> kZeros{};
-    const float* const bias = strip.bias ? strip.bias + first : kZeros.data();
-    const bool accumulates = strip.accumulates;
-    float* const corner = strip.out.data + strip.out.columns[first];
+                                                int64_t last_lanes) {
+    const auto lanes = [=](int64_t i) { return i % kVectors + 1 < kVectors ? kLanes : last_lanes; };
+    const auto column = [=](int64_t i) { return first + i % kVectors * kLanes; };
+    if (strip.addend == Strip::Addend::kOut) {
+#pragma GCC unroll 24
+      for (int64_t i = 0; i < kCount; ++i)
+        sums_[i] += load(strip.out[i / kVectors] + column(i), lanes(i));
+    } else if (strip.addend == Strip::Addend::kBiasByColumn) {
+#pragma GCC unroll 24
+      for (int64_t i = 0; i < kCount; ++i) sums_[i] += load(strip.bias + column(i), lanes(i));
+    } else if (strip.addend == Strip::Addend::kBiasByRow) {
+#pragma GCC unroll 24
+      for (int64_t i = 0; i < kCount; ++i) sums_[i] += strip.bias[i / kVectors];
+    }
 #pragma GCC unroll 6
-    for (int64_t i = 0; i < kHeight; ++i) {
-      float* const out = corner + strip.out.rows[i];
-      const float* const addend = accumulates ? out : bias;
+    for (int64_t row = 0; row < kHeight; ++row) {
+      float* const out = strip.out[row];
 #pragma GCC unroll 4
-      for (int64_t j = 0; j < kVectors; ++j) {
-        const int64_t lanes = j + 1 < kVectors ? kLanes : last_lanes;
-        store(out + j * kLanes, sums_[i * kVectors + j] + load(addend + j * kLanes, lanes), lanes);
-      }
+      for (int64_t i = row * kVectors; i < (row + 1) * kVectors; ++i)
+        store(out + column(i), sums_[i], lanes(i));
     }
   }
 
@@ -76,7 +61,6 @@ class Tile {
 // Fetches what this tile will write, and its share of what the next strip will read.
 template <int64_t kHeight, int64_t kVectors>
 [[gnu::always_inline]] inline void prefetch(const Strip& strip, int64_t first) {
-  const float* const corner = strip.out.data + strip.out.columns[first];
 #pragma GCC unroll 4
   for (int64_t line = 0; line < kVectors * kLanes; line += kLineFloats) {
     if (first + line < strip.upcoming_length) {
@@ -85,7 +69,7 @@ template <int64_t kHeight, int64_t kVectors>
     }
 #pragma GCC unroll 6
     for (int64_t i = 0; i < kHeight; ++i) {
-      __builtin_prefetch(corner + strip.out.rows[i] + line + kLineFloats - 1);
+      __builtin_prefetch(strip.out[i] + first + line + kLineFloats - 1);
     }
   }
 }
@@ -95,12 +79,10 @@ template <int64_t kHeight, int64_t kVectors>
 INSTEP_SIMD void multiply_tiles(const Strip& strip, int64_t begin, int64_t end) {
   const float* panel = strip.right + begin / kTileWidth * strip.panel_stride;
   for (int64_t first = begin; first < end; first += kTileWidth, panel += strip.panel_stride) {
-    prefetch<kHeight, kVectors>(strip, first);
-    const Tile<kHeight, kVectors> tile(strip, panel);
+    if (strip.fetches) prefetch<kHeight, kVectors>(strip, first);
+    Tile<kHeight, kVectors> tile(strip, panel);
     const int64_t width = std::min(kTileWidth, end - first);
-    if (!strip.is_dense && !is_contiguous(strip.out.columns.subspan(first, width))) {
-      tile.scatter(strip, first);
-    } else if (width == kVectors * kLanes) {
+    if (width == kVectors * kLanes) {
       tile.write(strip, first, kLanes);
     } else {
       tile.write(strip, first, width % kLanes);
@@ -115,8 +97,8 @@ constexpr auto kBySize = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
 }  // namespace
 
 void multiply(const Strip& strip) {
-  const auto* const by_vectors = &kBySize[(strip.out.height() - 1) * kTileVectors];
-  const int64_t width = strip.out.width();
+  const auto* const by_vectors = &kBySize[(strip.height - 1) * kTileVectors];
+  const int64_t width = strip.width;
   const int64_t whole = width / kTileWidth * kTileWidth;
   if (whole > 0) by_vectors[kTileVectors - 1](strip, 0, whole);
   if (whole < width) by_vectors[divide_up(width - whole, kLanes) - 1](strip, whole, width);

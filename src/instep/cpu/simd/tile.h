@@ -15,35 +15,40 @@ constexpr int64_t kTileHeight = 6;
 constexpr int64_t kTileVectors = kRegisters / 8;
 constexpr int64_t kTileWidth = kTileVectors * kLanes;
 
-// A stretch of the left operand's columns at equal distances.
-struct Run {
-  int64_t offset = 0;
-  int64_t length = 0;
-};
-
 // One row of tiles: out = left @ right + addend.
 struct Strip {
+  enum class Addend : uint8_t { kNothing, kOut, kBiasByColumn, kBiasByRow };
+
+  int64_t height;
+  int64_t width;
+
   // The left operand is read in place. `step` is the distance between the columns of a run.
   std::array<const float*, kTileHeight> left;
   std::span<const Run> runs;
-  int64_t step = 1;
+  int64_t step;
 
   // The right operand is packed, with this distance between its panels.
-  const float* right = nullptr;
-  int64_t panel_stride = 0;
+  const float* right;
+  int64_t panel_stride;
 
-  Target out;
-  // Whether the caller knows the columns of `out` to be neighbours in memory.
-  bool is_dense = false;
-  // The addend is what `out` holds, or else this row, or else zero.
-  bool accumulates = false;
-  const float* bias = nullptr;
+  // Each row is contiguous.
+  std::array<float*, kTileHeight> out;
+  Addend addend;
+  const float* bias;
 
-  // Stretches of memory to fetch meanwhile, a tile's width of each for each tile.
+  // Stretches of memory to fetch meanwhile, a tile's width of each for each tile. Those that
+  // fetch nothing find `out` in the cache too.
   std::array<const float*, kTileHeight> upcoming;
   int64_t upcoming_length = 0;
+  bool fetches = false;
 };
 
 void multiply(const Strip& strip);
+
+// The height of the next strip. A very low one would leave the processor waiting for its sums.
+constexpr int64_t strip_height(int64_t rows_left) {
+  return rows_left > 2 * kTileHeight ? kTileHeight
+                                     : divide_up(rows_left, divide_up(rows_left, kTileHeight));
+}
 
 }  // namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET

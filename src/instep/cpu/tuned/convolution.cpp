@@ -1,129 +1,56 @@
 #include "instep/cpu/tuned/convolution.h"
 
 #include <algorithm>
-#include <optional>
 
-#include "instep/cpu/tuned/scratch.h"
+#include "instep/cpu/tuned/product.h"
 
 namespace instep::cpu::tuned {
 namespace {
 
-// Each point in space, after each offset of `outer`.
-template <class T>
-Table points_of(const Array<T>& x, Table outer = {0}) {
-  for (int64_t i = 0; i < x.spatial_rank(); ++i) outer = outer_sum(outer, x.along(2 + i));
-  return outer;
+// The terms of one sum: each tap with each channel, in the order that suits the image's memory.
+Table terms_of(Offsets taps, Offsets channels, const Bordered& image) {
+  return image.stride(1) == 1 ? outer_sum(taps, channels) : outer_sum(channels, taps);
 }
 
-// A matrix that owns its offsets.
-template <class T>
-struct Unfolded {
-  Matrix<T> whole() const { return {data, rows, columns}; }
-  Matrix<T> group(int64_t index, int64_t groups) const {
-    const int64_t width = std::ssize(columns) / groups;
-    return whole().with_columns(index * width, width);
-  }
-
-  T* data;
-  Table rows;
-  Table columns;
-};
-
-// A row for each sample and point, and a column for each channel.
-template <class T>
-Unfolded<T> pixels_of(const Array<T>& x) {
-  return {x.data, points_of(x, x.along(0)), x.along(1)};
+// Whether products can read the image whichever way it lies.
+bool suits_any_layout(const Array& image, Offsets filter) {
+  constexpr int64_t kShortestRun = 8;
+  return std::ranges::max(filter.subspan(2)) == 1 ||
+         (filter.back() >= kShortestRun && image.strides.back() == 1);
 }
 
-// A row for each tap and channel, and a column for each output.
-template <class T>
-Unfolded<T> weights_of(const Array<T>& filter) {
-  return {filter.data, outer_sum(points_of(filter), filter.along(1)), filter.along(0)};
-}
-
-// The positions [begin, end) along one dimension.
-struct Extent {
-  int64_t begin;
-  int64_t end;
-};
-
-// An array with its channels last, which reads as zero anywhere else within the given extents.
-class Bordered {
- public:
-  Bordered(const Array<const float>& x, const std::vector<Extent>& extents,
-           const ParallelFor& parallel_for)
-      : data_(x.data), strides_(x.strides.begin(), x.strides.end()) {
-    Table strides(strides_.size(), 1);
-    int64_t count = x.sizes[1];
-    int64_t origin = 0;
-    bool has_border = false;
-    for (int64_t i = x.spatial_rank() - 1; i >= 0; --i) {
-      const int64_t before = std::max<int64_t>(-extents[i].begin, 0);
-      const int64_t size = before + std::max(extents[i].end, x.sizes[2 + i]);
-      has_border |= size > x.sizes[2 + i];
-      strides[2 + i] = count;
-      origin += before * count;
-      count *= size;
-    }
-    if (!has_border && x.strides[1] == 1) return;
-    strides[0] = count;
-    strides_ = strides;
-    float* const memory = memory_.emplace(x.sizes[0] * count).data();
-    data_ = memory + origin;
-    const auto from = pixels_of(x);
-    const auto to = pixels_of(Array<float>{memory + origin, x.sizes, strides});
-    const int64_t pixels = std::ssize(to.rows);
-    // Where the border before a pixel starts.
-    const auto gap = [&](int64_t i) { return i > 0 ? to.whole().row(i - 1) + x.sizes[1] : memory; };
-    parallel_for(pixels, kElementsForAThread / x.sizes[1] + 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) std::fill(gap(i), to.whole().row(i), 0.F);
-      copy(from.whole().with_rows(begin, end - begin), to.whole().with_rows(begin, end - begin));
-    });
-    std::fill(gap(pixels), memory + x.sizes[0] * count, 0.F);
-  }
-
-  const float* data() const { return data_; }
-  int64_t stride(int64_t dim) const { return strides_[dim]; }
-
- private:
-  const float* data_;
-  Table strides_;
-  std::optional<Scratch> memory_;
-};
-
-// A row for each point of the response, and a column for each tap and channel.
+// A row for each point of the response, and a column for each term.
 class Patches {
  public:
-  Patches(const Convolution& c, const Array<const float>& image, Offsets filter, Offsets response)
-      : image_(image, extents(c, filter, response), c.parallel_for),
-        channels_(filter[1]),
-        rows_(offsets_of({image.sizes[0], image_.stride(0)})) {
+  Patches(const Convolution& c, const Array& image, const Array& filter, Offsets response)
+      : image_(image, c.extents(filter.sizes, response), c.parallel_for,
+               suits_any_layout(image, filter.sizes)),
+        channels_(filter.sizes[1]),
+        rows_(offsets_of({image.sizes[0], image_.stride(0)})),
+        weights_{filter.data, terms_of(filter.points(), filter.along(1), image_), filter.along(0)} {
+    Table taps{0};
     for (int64_t i = 0; i < image.spatial_rank(); ++i) {
       const int64_t step = image_.stride(2 + i);
       rows_ = outer_sum(rows_, offsets_of({response[2 + i], c.stride[i] * step}));
-      for (int64_t& column : columns_) column -= c.padding[i] * step;
-      columns_ = outer_sum(columns_, offsets_of({filter[2 + i], c.dilation[i] * step}));
+      for (int64_t& tap : taps) tap -= c.padding[i] * step;
+      taps = outer_sum(taps, offsets_of({filter.sizes[2 + i], c.dilation[i] * step}));
     }
-    columns_ = outer_sum(columns_, offsets_of({channels_, 1}));
+    columns_ = terms_of(taps, offsets_of({channels_, image_.stride(1)}), image_);
   }
 
-  Source group(int64_t index) const { return {image_.data() + index * channels_, rows_, columns_}; }
+  Matrix group(int64_t index) const {
+    return {image_.data() + index * channels_ * image_.stride(1), rows_, columns_};
+  }
+  // The filter, with a row for each term, and a column for each output.
+  const Unfolded& weights() const { return weights_; }
+  bool has_channels_first() const { return image_.stride(1) != 1; }
 
  private:
-  static std::vector<Extent> extents(const Convolution& c, Offsets filter, Offsets response) {
-    std::vector<Extent> extents;
-    for (size_t i = 0; i < c.stride.size(); ++i) {
-      const int64_t last =
-          (response[2 + i] - 1) * c.stride[i] + (filter[2 + i] - 1) * c.dilation[i];
-      extents.push_back({-c.padding[i], last + 1 - c.padding[i]});
-    }
-    return extents;
-  }
-
   Bordered image_;
   int64_t channels_;
   Table rows_;
-  Table columns_{0};
+  Table columns_;
+  Unfolded weights_;
 };
 
 // The points of an image whose positions leave the same remainders by the stride. They all meet the
@@ -135,56 +62,55 @@ struct Phase {
   Table filter_taps{0};
 };
 
-}  // namespace
+template <class Make>
+void multiply_groups(const Convolution& c, Make product_of) {
+  std::vector<Product> products;
+  for (int64_t group = 0; group < c.groups; ++group) products.push_back(product_of(group));
+  multiply_all(products, c.parallel_for);
+}
 
-void Convolution::response(const Array<const float>& image, const Array<const float>& filter,
-                           const float* bias, const Array<float>& out) const {
-  const Patches patches(*this, image, filter.sizes, out.sizes);
-  const auto weights = weights_of(filter);
-  const auto pixels = pixels_of(out);
-  multiply_all(groups, parallel_for, [&](int64_t group) {
-    return Product{.left = patches.group(group),
-                   .right = weights.group(group, groups),
-                   .out = pixels.group(group, groups),
-                   .bias = bias ? bias + group * (out.sizes[1] / groups) : nullptr};
+void find_response(const Convolution& c, const Array& image, const Array& filter, const float* bias,
+                   const Array& out) {
+  const Patches patches(c, image, filter, out.sizes);
+  const Unfolded pixels = pixels_of(out);
+  multiply_groups(c, [&](int64_t group) {
+    const Product product{.left = patches.group(group),
+                          .right = patches.weights().group(group, c.groups),
+                          .out = pixels.group(group, c.groups),
+                          .bias = bias ? bias + group * (out.sizes[1] / c.groups) : nullptr};
+    return patches.has_channels_first() && filter.point_count() == 1 ? product.transposed()
+                                                                     : product;
   });
 }
 
-void Convolution::filter(const Array<const float>& image, const Array<const float>& response,
-                         const Array<float>& out) const {
-  const Patches patches(*this, image, out.sizes, response.sizes);
-  const auto pixels = pixels_of(response);
-  const auto weights = weights_of(out);
-  multiply_all(groups, parallel_for, [&](int64_t group) {
-    return Product{.left = pixels.group(group, groups).transposed(),
+void find_filter(const Convolution& c, const Array& image, const Array& response,
+                 const Array& out) {
+  const Patches patches(c, image, out, response.sizes);
+  const Unfolded pixels = pixels_of(response);
+  multiply_groups(c, [&](int64_t group) {
+    return Product{.left = pixels.group(group, c.groups).transposed(),
                    .right = patches.group(group),
-                   .out = weights.group(group, groups).transposed()};
+                   .out = patches.weights().group(group, c.groups).transposed()};
   });
 }
 
-void Convolution::image(const Array<const float>& response, const Array<const float>& filter,
-                        const float* bias, const Array<float>& out) const {
-  std::vector<Extent> extents;
-  for (int64_t i = 0; i < out.spatial_rank(); ++i) {
-    extents.push_back({(padding[i] - (filter.sizes[2 + i] - 1) * dilation[i]) / stride[i],
-                       (out.sizes[2 + i] - 1 + padding[i]) / stride[i] + 1});
-  }
-  const Bordered source(response, extents, parallel_for);
-
-  std::vector<Phase> phases{{out.along(0), offsets_of({out.sizes[0], source.stride(0)})}};
-  for (int64_t i = 0; i < out.spatial_rank(); ++i) {
+std::vector<Phase> phases_of(const Convolution& c, const Bordered& response, const Array& filter,
+                             const Array& image) {
+  std::vector<Phase> phases{{image.along(0), offsets_of({image.sizes[0], response.stride(0)})}};
+  for (int64_t i = 0; i < image.spatial_rank(); ++i) {
+    const int64_t stride = c.stride[i];
     std::vector<Phase> finer;
-    for (int64_t first = 0; first < std::min(stride[i], out.sizes[2 + i]); ++first) {
-      const int64_t count = divide_up(out.sizes[2 + i] - first, stride[i]);
-      const Table image_points = outer_sum(Table{first * out.strides[2 + i]},
-                                           offsets_of({count, stride[i] * out.strides[2 + i]}));
-      const Table response_points = offsets_of({count, source.stride(2 + i)});
+    for (int64_t first = 0; first < std::min(stride, image.sizes[2 + i]); ++first) {
+      const int64_t count = divide_up(image.sizes[2 + i] - first, stride);
+      const Table image_points = outer_sum(Table{first * image.strides[2 + i]},
+                                           offsets_of({count, stride * image.strides[2 + i]}));
+      const Table response_points = offsets_of({count, response.stride(2 + i)});
       Table response_taps;
       Table filter_taps;
       for (int64_t tap = filter.sizes[2 + i] - 1; tap >= 0; --tap) {
-        const int64_t shift = first + padding[i] - tap * dilation[i];
-        if (shift % stride[i] != 0) continue;
-        response_taps.push_back(shift / stride[i] * source.stride(2 + i));
+        const int64_t shift = first + c.padding[i] - tap * c.dilation[i];
+        if (shift % stride != 0) continue;
+        response_taps.push_back(shift / stride * response.stride(2 + i));
         filter_taps.push_back(tap * filter.strides[2 + i]);
       }
       for (const Phase& phase : phases) {
@@ -196,22 +122,48 @@ void Convolution::image(const Array<const float>& response, const Array<const fl
     }
     phases = std::move(finer);
   }
+  return phases;
+}
 
-  const int64_t outputs = filter.sizes[0] / groups;
+void find_image(const Convolution& c, const Array& response, const Array& filter, const float* bias,
+                const Array& out) {
+  std::vector<Extent> extents;
+  for (int64_t i = 0; i < out.spatial_rank(); ++i) {
+    extents.push_back({(c.padding[i] - (filter.sizes[2 + i] - 1) * c.dilation[i]) / c.stride[i],
+                       (out.sizes[2 + i] - 1 + c.padding[i]) / c.stride[i] + 1});
+  }
+  const bool has_one_tap = std::ranges::equal(filter.sizes.subspan(2), c.stride, std::less_equal());
+  const Bordered source(response, extents, c.parallel_for, has_one_tap);
+  const int64_t outputs = filter.sizes[0] / c.groups;
   const int64_t channels = filter.sizes[1];
   const Table filter_channels = filter.along(1);
   const Table image_channels = offsets_of({channels, out.strides[1]});
-  for (const Phase& phase : phases) {
-    const Table columns = outer_sum(phase.response_taps, offsets_of({outputs, 1}));
+  for (const Phase& phase : phases_of(c, source, filter, out)) {
+    const Table columns = outer_sum(phase.response_taps, offsets_of({outputs, source.stride(1)}));
     const Table rows = outer_sum(phase.filter_taps, offsets_of({outputs, filter.strides[0]}));
-    multiply_all(groups, parallel_for, [&](int64_t group) {
-      return Product{
-          .left = {source.data() + group * outputs, phase.response_points, columns},
+    multiply_groups(c, [&](int64_t group) {
+      const Product product{
+          .left = {source.data() + group * outputs * source.stride(1), phase.response_points,
+                   columns},
           .right = {filter.data + group * outputs * filter.strides[0], rows, filter_channels},
           .out = {out.data + group * channels * out.strides[1], phase.image_points, image_channels},
           .bias = bias ? bias + group * channels : nullptr};
+      return source.stride(1) == 1 ? product : product.transposed();
     });
   }
 }
+
+}  // namespace
+
+std::vector<Extent> Convolution::extents(Offsets filter, Offsets response) const {
+  std::vector<Extent> extents;
+  for (size_t i = 0; i < stride.size(); ++i) {
+    const int64_t last = (response[2 + i] - 1) * stride[i] + (filter[2 + i] - 1) * dilation[i];
+    extents.push_back({-padding[i], last + 1 - padding[i]});
+  }
+  return extents;
+}
+
+const Convolution::Method kByProducts{find_response, find_image, find_filter};
 
 }  // namespace instep::cpu::tuned

@@ -1,31 +1,22 @@
 #pragma once
 
-// Convolutions as products, whose left or right operand addresses the image's patches in place.
-
-#include "instep/cpu/tuned/product.h"
+#include "instep/cpu/tuned/images.h"
 
 namespace instep::cpu::tuned {
 
-// An image or a response is [batch, channels, space...], and a filter [outputs, channels,
-// space...].
-template <class T>
-struct Array {
-  T* data = nullptr;
-  Offsets sizes;
-  Offsets strides;
-
-  int64_t spatial_rank() const { return std::ssize(sizes) - 2; }
-  Table along(int64_t dim) const { return offsets_of({sizes[dim], strides[dim]}); }
-};
-
 struct Convolution {
-  // The bias may be null.
-  void response(const Array<const float>& image, const Array<const float>& filter,
-                const float* bias, const Array<float>& out) const;
-  void image(const Array<const float>& response, const Array<const float>& filter,
-             const float* bias, const Array<float>& out) const;
-  void filter(const Array<const float>& image, const Array<const float>& response,
-              const Array<float>& out) const;
+  // One way to find each of the three arrays from the other two. A bias may be null.
+  struct Method {
+    using Apply = void (*)(const Convolution& c, const Array& x, const Array& filter,
+                           const float* bias, const Array& out);
+    Apply response;
+    Apply image;
+    void (*filter)(const Convolution& c, const Array& image, const Array& response,
+                   const Array& out);
+  };
+
+  // Where in the image each dimension of the filter reaches.
+  std::vector<Extent> extents(Offsets filter, Offsets response) const;
 
   Offsets stride;
   Offsets padding;
@@ -33,5 +24,8 @@ struct Convolution {
   int64_t groups = 1;
   ParallelFor parallel_for;
 };
+
+// As products, whose left or right operand addresses the image's patches in place.
+extern const Convolution::Method kByProducts;
 
 }  // namespace instep::cpu::tuned

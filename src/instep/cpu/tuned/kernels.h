@@ -1,31 +1,14 @@
 #pragma once
 
-// The float32 kernels of cpu/simd, which is compiled once for each instruction set. They run on one
-// thread, and know nothing of PyTorch.
+// The kernels of cpu/simd, which is compiled once for each instruction set. They compute in
+// float32, and know nothing of PyTorch. Those that get no ParallelFor run on one thread.
 
+#include "instep/cpu/tuned/attention.h"
+#include "instep/cpu/tuned/convolution.h"
 #include "instep/cpu/tuned/product.h"
+#include "instep/cpu/tuned/recurrence.h"
 
 namespace instep::cpu::tuned {
-
-// One head of attention. Each matrix has a contiguous row for each position.
-struct Head {
-  Source query;
-  Source key;
-  Source value;
-  // Added to the scores, unless its data is null.
-  Source mask;
-  float scale = 1;
-  bool is_causal = false;
-};
-
-struct HeadGradients {
-  Source output;
-  Target query;
-  Target key;
-  Target value;
-  // Adds to those of the key and the value, which an earlier head shares.
-  bool accumulates = false;
-};
 
 struct Kernels {
   // A product's result is computed in tiles of this size.
@@ -33,9 +16,26 @@ struct Kernels {
   int64_t tile_width;
   void (*multiply)(const Product& product);
 
-  // The scores exist for only a few queries at a time. A query that sees no key gets zeros.
-  void (*attend)(const Head& head, const Target& output, float* log_sum_exp);
-  void (*attend_backward)(const Head& head, const float* log_sum_exp, const HeadGradients& grads);
+  // For filters of 3x3 with one group, no stride or dilation, and padding of at most 2.
+  const Convolution::Method& by_winograd;
+  const Convolution::Method& by_stencil;
+
+  // Writes a query's sight in each chunk. Unless `is_whole`, causality hides keys too.
+  void (*survey)(MaskRow mask, int64_t keys, bool is_whole, Sight* sights);
+  // A query that sees no key gets zeros.
+  void (*attend)(const Attention& attention);
+  void (*attend_backward)(const Attention& attention);
+
+  // `inputs` are the input's share of the gates. The gradients of the state's share differ from
+  // theirs only in a GRU. For other cells, pass one array as both.
+  void (*recur)(const Recurrence& layer, const float* inputs, const float* bias, float* outputs);
+  void (*recur_backward)(const Recurrence& layer, const float* output_grads, float* input_grads,
+                         float* gate_grads);
+
+  // log_softmax(x)[label], or zero for a negative label. Unless `x_grad` is null, it gets the
+  // gradient, and may be `x`.
+  float (*label_log_probability)(const float* x, int64_t width, int64_t label, float grad,
+                                 float* x_grad);
 
   // Each of these works on one contiguous row.
   using Forward = void (*)(const float* x, float* y, int64_t width);

@@ -3,9 +3,9 @@
 #include <array>
 #include <cstdint>
 #include <span>
-#include <type_traits>
 #include <vector>
 
+#include "instep/base/elements.h"
 namespace instep::cpu::tuned {
 
 constexpr int64_t kLineFloats = 16;
@@ -13,25 +13,16 @@ constexpr int64_t kLineFloats = 16;
 constexpr int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t count, int64_t unit) { return divide_up(count, unit) * unit; }
 
+// A distance between rows that spreads a column over all the sets of a cache.
+constexpr int64_t spread(int64_t width) { return round_up(width, kLineFloats) | kLineFloats; }
+
 using Table = std::vector<int64_t>;
 using Offsets = std::span<const int64_t>;
 
 // Element (i, j) is at data[rows[i] + columns[j]]. That describes any strided matrix, and the
 // patches of an image too.
-template <class T>
 struct Matrix {
-  T* data = nullptr;
-  Offsets rows;
-  Offsets columns;
-
-  // NOLINTNEXTLINE(google-explicit-constructor): as a pointer converts.
-  operator Matrix<const T>() const
-    requires(!std::is_const_v<T>)
-  {
-    return {data, rows, columns};
-  }
-
-  T* row(int64_t i) const { return data + rows[i]; }
+  Elements row(int64_t i) const { return data + rows[i]; }
   int64_t height() const { return std::ssize(rows); }
   int64_t width() const { return std::ssize(columns); }
   Matrix transposed() const { return {data, columns, rows}; }
@@ -41,10 +32,11 @@ struct Matrix {
   Matrix with_columns(int64_t first, int64_t count) const {
     return {data, rows, columns.subspan(first, count)};
   }
-};
 
-using Source = Matrix<const float>;
-using Target = Matrix<float>;
+  Elements data;
+  Offsets rows;
+  Offsets columns;
+};
 
 struct Axis {
   int64_t size = 1;
@@ -62,8 +54,17 @@ constexpr std::array<int64_t, kSize> offsets_of(int64_t stride) {
 // Each of `inner` after each of `outer`.
 Table outer_sum(Offsets outer, Offsets inner);
 
-// The rows of `to` must be contiguous.
-void copy(const Source& from, const Target& to);
+// Some offsets at equal distances.
+struct Run {
+  int64_t offset = 0;
+  int64_t length = 0;
+};
+
+// Cuts them where they are not neighbours.
+std::vector<Run> runs_of(Offsets offsets);
+
+// Between any two layouts and formats.
+void copy(const Matrix& from, const Matrix& to);
 
 inline bool is_evenly_spaced(Offsets offsets, int64_t stride) {
   int64_t differences = 0;

@@ -5,8 +5,6 @@
 #include <new>
 #include <sys/mman.h>
 
-#include "instep/cpu/tuned/matrix.h"
-
 namespace instep::cpu::tuned {
 namespace {
 
@@ -35,6 +33,7 @@ Stack& stack() {
 }  // namespace
 
 Scratch::Scratch(int64_t count) {
+  if (count == 0) return;
   count = round_up(count + 1, kLineFloats);
   Stack& own = stack();
   if (own.used + count > kStackFloats) {
@@ -47,6 +46,7 @@ Scratch::Scratch(int64_t count) {
 }
 
 Scratch::~Scratch() {
+  if (!data_) return;
   if (stacked_ == 0) std::free(data_);
   stack().used -= stacked_;
 }

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <numbers>
 
-#include "instep/base/processor.h"
 #include "instep/lower/arrays.h"
 #include "instep/lower/kernel.h"
 #include "instep/lower/ops/exponential.h"
@@ -29,11 +28,11 @@ Value gelu(Value x, const std::string& approximate) {
 Value try_gelu_kernel(const std::string& name, const Values& operands,
                       const std::string& approximate) {
   const auto is_plain = [&](Value x) {
-    return x.shape() == operands[0].shape() &&
+    return x.type() == operands[0].type() &&
            std::ranges::is_sorted(context().strided(x).strides, std::greater());
   };
-  if (uses_tanh(approximate) || tuned_instruction_set() == InstructionSet::kNone ||
-      !suits_float32_kernel(operands) || !std::ranges::all_of(operands, is_plain)) {
+  if (uses_tanh(approximate) || !suits_tuned_kernel(operands) ||
+      !std::ranges::all_of(operands, is_plain)) {
     return {};
   }
   return call_cpu_kernel(name, operands, {operands[0].type()})[0];

@@ -36,6 +36,12 @@ Value with_parameters(Value unit, Value weight, Value bias, DType dtype) {
   return in_format_of_inputs(convert(context().seal(unit), dtype));
 }
 
+// A kernel's results, of which all but the first are float32, in the dtypes that an op returns.
+Values with_statistics_as(DType dtype, Values results) {
+  for (Value& each : std::span(results).subspan(1)) each = convert(each, dtype);
+  return results;
+}
+
 void move_towards(Value average, Value sample, const Number& momentum) {
   if (!average) return;
   const Value share = momentum.to(sample.dtype());
@@ -59,13 +65,13 @@ Values batch_norm(Value x, Value weight, Value bias, Value running_mean, Value r
     move_towards(running_mean, mean, momentum);
     move_towards(running_variance, variance * (count / (count - 1)), momentum);
   };
-  if (suits_float32_kernel({x})) {
-    const Type each{statistics, {x.size(1)}};
+  if (suits_widening_kernel({x})) {
+    const Type each{DType::kF32, {x.size(1)}};
     const Values results =
-        call_cpu_kernel("batch_norm", {x, weight, bias}, {x.type(), each, each, each},
-                        {{"epsilon", epsilon}}, format_of({x}));
+        call_cpu_kernel("batch_norm", {x, widened(weight), widened(bias)},
+                        {x.type(), each, each, each}, {{"epsilon", epsilon}}, format_of({x}));
     track(results[1], results[2]);
-    return {results[0], results[1], results[3]};
+    return with_statistics_as(statistics, {results[0], results[1], results[3]});
   }
   const Value mean = mean_along(widened(x), dims);
   const Value centered = widened(x) - mean;
@@ -81,12 +87,15 @@ Values batch_norm_backward(Value grad, Value x, Value weight, Value running_mean
                            double epsilon, const std::vector<bool>& wanted) {
   const DType statistics = parameter_dtype(x, {weight, running_mean, running_variance});
   require(grad.type() == x.type(), "the gradient does not match");
-  if (is_training && suits_float32_kernel({x})) {
-    const Type each{statistics, {x.size(1)}};
+  if (is_training && suits_widening_kernel({x})) {
+    const Type each{DType::kF32, {x.size(1)}};
+    mean = widened(mean);
+    scale = widened(scale);
     require(mean && scale && mean.type() == each && scale.type() == each, "no statistics");
-    return only_wanted(call_cpu_kernel("batch_norm_backward", {grad, x, weight, mean, scale},
-                                       {x.type(), each, each}, {}, format_of({x})),
-                       wanted);
+    const Values grads =
+        call_cpu_kernel("batch_norm_backward", {grad, x, widened(weight), mean, scale},
+                        {x.type(), each, each}, {}, format_of({x}));
+    return only_wanted(with_statistics_as(statistics, grads), wanted);
   }
   scale = is_training ? by_channel(scale, x) : rsqrt(by_channel(running_variance, x) + epsilon);
   const Value unit = (widened(x) - by_channel(is_training ? mean : running_mean, x)) * scale;
@@ -109,10 +118,22 @@ Value grouped(Value x, int64_t groups) {
   return reshape(widened(x), {x.size(0), groups, x.size(1) / groups * pixels});
 }
 
+// The kernel takes each channel's pixels as one run.
+bool suits_group_kernel(Value x) {
+  return suits_widening_kernel({x}) && x.count() > x.size(0) * x.size(1) &&
+         format_of({x}) == dim_range(0, x.rank());
+}
+
 Values group_norm(Value x, Value weight, Value bias, int64_t /*samples*/, int64_t /*channels*/,
                   int64_t /*pixels*/, int64_t groups, double epsilon) {
   const DType statistics = parameter_dtype(x, {weight, bias});
   const Value mean = mean_along(grouped(x, groups), {2});
+  if (suits_group_kernel(x)) {
+    const Type each{DType::kF32, {x.size(0), groups}};
+    return with_statistics_as(statistics,
+                              call_cpu_kernel("group_norm", {x, widened(weight), widened(bias)},
+                                              {x.type(), each, each}, {{"epsilon", epsilon}}));
+  }
   const Value centered = grouped(x, groups) - mean;
   const Value scale = rsqrt(mean_along(centered * centered, {2}) + epsilon);
   const auto saved = [&](Value y) { return convert(reshape(y, {x.size(0), groups}), statistics); };
@@ -125,6 +146,18 @@ Values group_norm_backward(Value grad, Value x, Value mean, Value scale, Value w
                            int64_t groups, const std::vector<bool>& wanted) {
   require(grad.type() == x.type(), "the gradient does not match");
   const DType statistics = mean.dtype();
+  if (suits_group_kernel(x) && suits_widening_kernel({mean, scale, weight})) {
+    const Shape saved{x.size(0), groups};
+    require(groups > 0 && x.size(1) % groups == 0 && mean.shape() == saved &&
+                scale.shape() == saved && (!weight || weight.shape() == Shape{x.size(1)}),
+            "the statistics do not match");
+    const Type each{DType::kF32, {x.size(0), x.size(1)}};
+    Values grads = call_cpu_kernel("group_norm_backward",
+                                   {grad, x, widened(weight), widened(mean), widened(scale)},
+                                   {x.type(), each, each});
+    for (const int i : {1, 2}) grads[i] = reduce_sum(grads[i], {0});
+    return only_wanted(with_statistics_as(statistics, grads), wanted);
+  }
   scale = unsqueeze(widened(scale), 2);
   const Value unit = (grouped(x, groups) - unsqueeze(widened(mean), 2)) * scale;
   grad = widened(grad);

@@ -170,7 +170,7 @@ Values convolution_backward(Value grad, Value x, Value weight,
   if (wanted[0]) grads[0] = is_transposed ? call.response(grad, weight) : call.image(grad, weight);
   if (wanted[1]) grads[1] = is_transposed ? call.filter(grad, x) : call.filter(x, grad);
   if (wanted[2]) {
-    grads[2] = convert(sum_over(widened(grad), other_dims(grad.rank(), {1})), x.dtype());
+    grads[2] = convert(sum_over(grad, other_dims(grad.rank(), {1})), x.dtype());
   }
   return grads;
 }

@@ -30,14 +30,6 @@ struct Labels {
   Value weight;
 };
 
-void check_labels(Value target, int64_t classes, int64_t ignored) {
-  context().check_indices(target,
-                          {.low = 0,
-                           .end = classes,
-                           .ignored = ignored,
-                           .complaint = text("is not a label among ", classes, " classes.")});
-}
-
 Values nll_of_rows(Value scores, Value target, Value class_weights, int64_t reduction,
                    int64_t ignored) {
   const Labels labels(scores, target, class_weights, ignored);

@@ -33,15 +33,17 @@ struct LayerDims {
 };
 
 bool suits_kernel(Value x, const LayerDims& dims) {
-  return dims.inner.size() == 1 && suits_float32_kernel({x});
+  return dims.inner.size() == 1 && suits_widening_kernel({x});
 }
 
 Values layer_norm(Value x, const Shape& normalized, Value weight, Value bias, double epsilon) {
   const LayerDims dims(x, normalized, weight, bias);
   const Value mean = dims.mean(widened(x));
   if (suits_kernel(x, dims)) {
-    return call_cpu_kernel("layer_norm", {x, weight, bias}, {x.type(), mean.type(), mean.type()},
-                           {{"epsilon", epsilon}});
+    const Values results =
+        call_cpu_kernel("layer_norm", {x, widened(weight), widened(bias)},
+                        {x.type(), mean.type(), mean.type()}, {{"epsilon", epsilon}});
+    return {results[0], convert(results[1], dims.statistics), convert(results[2], dims.statistics)};
   }
   const Value centered = widened(x) - mean;
   const Value scale = rsqrt(dims.mean(centered * centered) + epsilon);
@@ -58,8 +60,9 @@ Values layer_norm_backward(Value grad, Value x, const Shape& normalized, Value m
   require(grad.type() == x.type(), "the gradient does not match");
   Values grads;
   if (suits_kernel(x, dims)) {
-    const Type parameter{x.dtype(), normalized};
-    grads = call_cpu_kernel("layer_norm_backward", {grad, x, mean, scale, weight},
+    const Type parameter{DType::kF32, normalized};
+    grads = call_cpu_kernel("layer_norm_backward",
+                            {grad, x, widened(mean), widened(scale), widened(weight)},
                             {x.type(), parameter, parameter});
   } else {
     grad = widened(grad);
@@ -67,10 +70,10 @@ Values layer_norm_backward(Value grad, Value x, const Shape& normalized, Value m
     const Value unit_grad = weight ? grad * widened(weight) : grad;
     const Value x_grad =
         (unit_grad - dims.mean(unit_grad) - unit * dims.mean(unit_grad * unit)) * widened(scale);
-    grads = {convert(context().seal(x_grad), x.dtype()),
-             convert(reduce_sum(grad * unit, dims.outer), dims.statistics),
-             convert(reduce_sum(grad, dims.outer), dims.statistics)};
+    grads = {convert(context().seal(x_grad), x.dtype()), reduce_sum(grad * unit, dims.outer),
+             reduce_sum(grad, dims.outer)};
   }
+  for (const int i : {1, 2}) grads[i] = convert(grads[i], dims.statistics);
   return only_wanted(grads, wanted);
 }
 

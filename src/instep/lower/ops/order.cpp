@@ -9,14 +9,18 @@
 namespace instep::lower {
 namespace {
 
-// On the CPU, XLA sorts everything to pick a few, and compares all pairs to find some.
+// On the CPU, XLA compares all pairs to find some.
 bool prefers_library(int64_t work) {
   constexpr int64_t kLeastWork = 16'384;
   return context().target().has_kernels && work >= kLeastWork;
 }
 
-Values unless_library_is_faster(Value x, const Values& lowered) {
-  return prefers_library(x.count()) ? by_library(lowered) : lowered;
+// PyTorch's kernel is faster than a sort, and picks among equal values as eager does. A router that
+// starts at zero has nothing else.
+Values picked_as_in_eager(Value x, const Values& lowered) {
+  return context().target().has_kernels && lowered[0].count() > 0 && x.count() > 1
+             ? by_library(lowered)
+             : lowered;
 }
 
 // A tensor sorted along one dimension, with each element's old place.
@@ -69,16 +73,15 @@ Values sort_stable(Value x, std::optional<bool> /*stable*/, int64_t dim, bool de
 
 Values top(Value x, int64_t count, int64_t dim, bool largest) {
   require_numbers(x);
-  return unless_library_is_faster(
-      x, Sorted(x, dim, largest).first(x.rank() == 0 && count == 0 ? 1 : count));
+  return picked_as_in_eager(x,
+                            Sorted(x, dim, largest).first(x.rank() == 0 && count == 0 ? 1 : count));
 }
 
 Values kth_value(Value x, int64_t k, int64_t dim, bool keep) {
   require_numbers(x);
   const Sorted sorted(x, dim);
   require(k >= 1 && k <= sorted.size(), "k is out of range");
-  return unless_library_is_faster(x,
-                                  sorted.at(integer_constant(context(), DType::kI64, k - 1), keep));
+  return picked_as_in_eager(x, sorted.at(integer_constant(context(), DType::kI64, k - 1), keep));
 }
 
 template <bool kSkipsNan>
@@ -92,12 +95,12 @@ Values middle_of(Value x, int64_t dim, bool keep) {
 
 template <bool kSkipsNan>
 Values median(Value x, int64_t dim, bool keep) {
-  return unless_library_is_faster(x, middle_of<kSkipsNan>(x, dim, keep));
+  return picked_as_in_eager(x, middle_of<kSkipsNan>(x, dim, keep));
 }
 
 template <bool kSkipsNan>
 Values median_of_all(Value x) {
-  return unless_library_is_faster(x, {middle_of<kSkipsNan>(flatten(x), 0, false)[0]});
+  return picked_as_in_eager(x, {middle_of<kSkipsNan>(flatten(x), 0, false)[0]});
 }
 
 // The least of the commonest values, at its last place.
@@ -156,23 +159,6 @@ Value is_in(Value x, Value set, bool /*is_unique*/, bool invert) {
   return invert ? ~found : found;
 }
 
-// Integers are counted as on CUDA, which Transformers' mixtures of experts rely on off the CPU.
-Value histogram(Value x, int64_t bins, const c10::Scalar& low, const c10::Scalar& high) {
-  if (!is_integer(x.dtype())) return call_library(context())[0];
-  const int64_t first = low.toLong();
-  const int64_t span = high.toLong() - first;
-  require(bins > 0 && span > 0 && span < std::numeric_limits<int64_t>::max() / bins,
-          "no such bins");
-  const auto constant_of = [](int64_t n) { return integer_constant(context(), DType::kI64, n); };
-  const Value values = convert(flatten(x), DType::kI64);
-  const Value bin = minimum((values - constant_of(first)) * constant_of(bins) / constant_of(span),
-                            constant_of(bins - 1));
-  const Value is_inside = (values >= constant_of(first)) & (values <= constant_of(first + span));
-  return put(zeros(x.dtype(), {bins}), 0, select(is_inside, bin, -1), full_like(flatten(x), 1),
-             add);
-}
-
-INSTEP_LOWER("histc", histogram);
 INSTEP_LOWER("sort.stable", sort_stable);
 INSTEP_LOWER("topk", top);
 INSTEP_LOWER("kthvalue", kth_value);
@@ -187,7 +173,8 @@ INSTEP_LOWER("searchsorted.Scalar", [](Value sequence, const Number& x, bool as_
   return search(sequence, as_tensor(x), as_int32, right, side, sorter);
 });
 INSTEP_LOWER("bucketize.Tensor", [](Value x, Value boundaries, bool as_int32, bool right) {
-  return unless_library_is_faster(x, {bucketize(x, boundaries, as_int32, right)});
+  const Value found = bucketize(x, boundaries, as_int32, right);
+  return prefers_library(x.count()) ? by_library({found})[0] : found;
 });
 INSTEP_LOWER("bucketize.Scalar", [](const Number& x, Value boundaries, bool as_int32, bool right) {
   return bucketize(as_tensor(x), boundaries, as_int32, right);

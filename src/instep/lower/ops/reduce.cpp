@@ -32,15 +32,18 @@ class Reduction {
   int64_t count_;
 };
 
+// `kReduce` widens its operand.
 template <Value (*kReduce)(Value, const Dims&)>
 Value total(Value x, const OptionalDims& dims, bool keep, OptionalDType dtype) {
   const DType result = dtype.value_or(is_float(x.dtype()) ? x.dtype() : DType::kI64);
-  return convert(Reduction(x, dims, keep)(kReduce, widened(convert(x, result))), result);
+  return convert(Reduction(x, dims, keep)(kReduce, convert(x, result)), result);
 }
 
 Value sum(Value x, const OptionalDims& dims, bool keep, OptionalDType dtype) {
   return total<sum_over>(x, dims, keep, dtype);
 }
+
+Value product_over(Value x, const Dims& dims) { return reduce_product(widened(x), dims); }
 
 // Eager PyTorch squares float32 in float64. A power of two gives that range, and rounds nothing.
 Value scale_against_overflow(Value x, const OptionalDims& dims) {
@@ -153,11 +156,10 @@ INSTEP_LOWER("nansum", [](Value x, const OptionalDims& dims, bool keep, Optional
 INSTEP_LOWER("count_nonzero.dim_IntList", [](Value x, const Dims& dims) {
   return sum(convert(x, DType::kBool), dims, false, {});
 });
-INSTEP_LOWER("prod", [](Value x, OptionalDType dtype) {
-  return total<reduce_product>(x, {}, false, dtype);
-});
+INSTEP_LOWER("prod",
+             [](Value x, OptionalDType dtype) { return total<product_over>(x, {}, false, dtype); });
 INSTEP_LOWER("prod.dim_int", [](Value x, int64_t dim, bool keep, OptionalDType dtype) {
-  return total<reduce_product>(x, Dims{dim}, keep, dtype);
+  return total<product_over>(x, Dims{dim}, keep, dtype);
 });
 INSTEP_LOWER("var_mean.correction", moments<false>);
 INSTEP_LOWER("std_mean.correction", moments<true>);

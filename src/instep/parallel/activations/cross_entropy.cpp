@@ -1,6 +1,7 @@
 // PyTorch's cross entropy would join logits that are split by class. This keeps them apart.
 
-#include <ATen/ops/cross_entropy_loss_native.h>
+#include "instep/device/cross_entropy.h"
+
 #include <torch/library.h>
 
 #include "instep/parallel/activations/split.h"
@@ -21,8 +22,7 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& target,
                          c10::SymInt ignored, double smoothing) {
   const auto split = Split::of(logits);
   if (!split || (weight && weight->defined()) || !can_stay_apart(*split, logits, target)) {
-    return at::native::cross_entropy_loss_symint(logits, target, weight, reduction,
-                                                 std::move(ignored), smoothing);
+    return device::cross_entropy(logits, target, weight, reduction, std::move(ignored), smoothing);
   }
   return vocabulary_cross_entropy(logits.movedim(1, -1), target, logits.size(1),
                                   ignored.expect_int(), reduction, smoothing, split->group())

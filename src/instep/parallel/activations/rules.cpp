@@ -111,6 +111,15 @@ Rule attention_backward(const Call& /*call*/) {
           .sizes = Rule::Sizes::kGrouped};
 }
 
+// Instep's own op and its derivative. Its arguments start alike.
+Rule own_attention(const Call& call) {
+  Rule rule{.arguments = {"bh__", "bh__", "bh__", "BH__", "bh", "", "", "", "bh__", "bh__", "bh_"},
+            .results = {"bh__"},
+            .sizes = Rule::Sizes::kGrouped};
+  if (call["grad"].isNone()) rule.results.emplace_back("bh_");
+  return rule;
+}
+
 using MakeRule = Rule (*)(const Call&);
 
 std::unordered_map<std::string_view, MakeRule> rules_by_name() {
@@ -127,6 +136,8 @@ std::unordered_map<std::string_view, MakeRule> rules_by_name() {
       {"constant_pad_nd", padding},
       {"native_layer_norm", layer_norm},
       {"native_layer_norm_backward", layer_norm_backward},
+      {"attention", own_attention},
+      {"attention_backward", own_attention},
       {"_scaled_dot_product_flash_attention_for_cpu", attention},
       {"_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward},
   };
@@ -153,6 +164,7 @@ std::unordered_map<std::string_view, MakeRule> rules_by_name() {
                   "leaky_relu_backward",
                   "mish",
                   "mish_backward",
+                  "silu_backward",
                   "softplus",
                   "softplus_backward"});
   add(along_a_dim,

@@ -5,6 +5,7 @@
 #include "instep/target/cpu/barriers.h"
 #include "instep/target/cpu/bursts.h"
 #include "instep/target/cpu/emitters.h"
+#include "instep/target/cpu/head.h"
 #include "instep/target/target.h"
 
 namespace instep::target {
@@ -54,6 +55,7 @@ const Target& cpu() {
                                   .seals_results = true,
                                   .compile_options = cpu_options,
                                   .describe_hardware = describe_processor,
+                                  .fuse = fuse_heads,
                                   .place_barriers = place_barriers,
                                   .tune = choose_emitters,
                                   .suits_bursts = suits_bursts};

@@ -1,0 +1,54 @@
+#include "instep/base/processor.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <optional>
+#include <string_view>
+
+namespace instep {
+namespace {
+
+std::optional<bool> forced_choice() {
+  static const char* const variable = std::getenv("INSTEP_TUNED_KERNELS");
+  return variable ? std::optional(std::string_view(variable) != "0") : std::nullopt;
+}
+
+bool has_instructions_for(Format format) {
+  if (format == Format::kBFloat16) return __builtin_cpu_supports("avx512bf16");
+  // Those for float16 came with AMX.
+  return format == Format::kHalf && __builtin_cpu_is("intel") &&
+         __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi2");
+}
+
+}  // namespace
+
+InstructionSet tuned_instruction_set() {
+  static const InstructionSet chosen = [] {
+    const char* const variable = std::getenv("ATEN_CPU_CAPABILITY");
+    const std::string_view limit = variable ? variable : "";
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || limit == "default")
+      return InstructionSet::kNone;
+    // Zen 4 runs a 512-bit instruction as two halves, and gains nothing.
+    const bool is_wide = __builtin_cpu_supports("avx512f") &&
+                         forced_choice().value_or(!__builtin_cpu_is("amdfam19h"));
+    return is_wide && limit != "avx2" ? InstructionSet::kAvx512 : InstructionSet::kAvx2;
+  }();
+  return chosen;
+}
+
+bool leads_in_products(Format format) {
+  return has_tuned_kernels() &&
+         forced_choice().value_or(format == Format::kFloat ? __builtin_cpu_is("amd") != 0
+                                                           : !has_instructions_for(format));
+}
+
+bool takes_product(Format format, int64_t height, int64_t depth, int64_t width) {
+  if (format != Format::kFloat) return leads_in_products(format);
+  // Packing does not pay for a product with a vector.
+  constexpr int64_t kThinnest = 8;
+  constexpr int64_t kVocabulary = 30'000;
+  return has_tuned_kernels() && std::min(height, width) >= kThinnest &&
+         (leads_in_products(format) || std::max({height, depth, width}) >= kVocabulary);
+}
+
+}  // namespace instep
