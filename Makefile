@@ -12,7 +12,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell awk -v cores=$$(nproc) \
   '/MemAvailable/ { jobs = int($$2 / 1500000) + 1; print jobs < cores ? jobs : cores }' /proc/meminfo)
 
-CXX_FILES = $(shell find src tests examples -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find src tests examples benchmarks -name '*.cpp' -o -name '*.h')
 # The list of requirements at those keys of pyproject.toml.
 requirements = $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))$(1))')
 PACKAGES = $$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
@@ -57,6 +57,8 @@ sanitize: .venv/ready build/googletest  ## Run those under ASan and UBSan, and t
 bench: build .venv/bench $(PLUGIN)  ## Run the benchmarks on PLATFORM. ARGS go to benchmarks/step.py
 	python benchmarks/step.py --platform $(PLATFORM) $(ARGS)
 ifeq ($(PLATFORM),cpu)
+	python benchmarks/stock_step.py
+	python benchmarks/main_job.py
 	python benchmarks/whole_wait.py
 	python benchmarks/data_parallel.py
 	python benchmarks/tensor_parallel.py

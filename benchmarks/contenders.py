@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
+# The contender that only multiplies and adds.
+PEAK = "the peak"
 # Each has an environment of its own, since its requirements conflict with Instep's.
 INSTALLATION = {
     "JAX": "python3 -m venv {0} && {0}/bin/pip install jax",
@@ -41,7 +43,8 @@ def export_for_jax(name: str, path: Path) -> None:
     from torch import nn
 
     from gpt import SIZES
-    from workloads import WithLabels, build
+    from stock_models import WithLabels
+    from workloads import build
 
     model, batch = build(name)
     model = model.model if isinstance(model, WithLabels) else model
@@ -68,6 +71,13 @@ def invocation(contender: str, model: str, setup: Setup) -> tuple[list[Any], dic
         "INSTEP_CACHE": setup.folder / "instep",
         "TORCHINDUCTOR_CACHE_DIR": setup.folder / "inductor",
     }
+    if contender == PEAK:
+        program = setup.folder / "peak"
+        flags = "-std=c++20", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"
+        subprocess.run(
+            [os.getenv("CXX", "c++"), *flags, HERE / "peak.cpp", "-o", program], check=True
+        )
+        return [program], variables
     if contender == "JAX":
         arrays = setup.folder / f"{model}.npz"
         if not arrays.exists():

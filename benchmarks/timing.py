@@ -1,9 +1,11 @@
 """Times contenders in turn, so that a machine whose speed drifts treats them alike."""
 
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 Times = dict[str, list[float]]
 
@@ -14,6 +16,18 @@ def favour_peers() -> None:
     os.environ["MALLOC_MMAP_MAX_"] = "0"
     os.environ["MALLOC_TRIM_THRESHOLD_"] = str(1 << 40)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+def processor() -> str:
+    """A virtual machine's model name leaves out the generation."""
+    facts = dict(re.findall(r"^(.+?)\t+: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    zens = {
+        "23": "Zen 1 or 2",
+        "25": "Zen 4" if "avx512f" in facts["flags"] else "Zen 3",
+        "26": "Zen 5",
+    }
+    zen = zens.get(facts["cpu family"])
+    return f"{facts['model name']} ({zen})" if zen else facts["model name"]
 
 
 def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int) -> Times:

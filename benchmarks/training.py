@@ -12,7 +12,12 @@ Context = Callable[[], contextlib.AbstractContextManager]
 
 
 def training_step(
-    model: nn.Module, *, fused: bool = True, context: Context = contextlib.nullcontext
+    model: nn.Module,
+    *,
+    fused: bool | None = True,
+    context: Context = contextlib.nullcontext,
+    autocast: bool = False,
+    clips_and_reads: bool = False,
 ) -> Callable[..., Tensor]:
     """Returns a function that takes a batch on the CPU, trains on it and returns the loss."""
     device = next(model.parameters()).device
@@ -25,10 +30,17 @@ def training_step(
 
     def step(*batch: Tensor) -> Tensor:
         with context():
-            loss = model(*(x.to(device) for x in batch))
+            with (
+                torch.autocast(device.type, torch.bfloat16)
+                if autocast
+                else contextlib.nullcontext()
+            ):
+                loss = model(*(x.to(device) for x in batch))
             loss.backward()
+        if clips_and_reads:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return loss.detach()
+        return loss.detach().cpu() if clips_and_reads else loss.detach()
 
     return step

@@ -1,22 +1,10 @@
-"""The models to train, each with its batch. A model returns its loss, and has no dropout."""
+"""The models to train, each with its batch. A model returns its loss."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gpt import GPT, SIZES, random_rows
-
-Batch = tuple[Tensor, ...]
-
-
-class WithLabels(nn.Module):
-    """A Transformers model."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        return self.model(inputs, labels=labels).loss
+from stock_models import BUILDERS, Batch, WithLabels
 
 
 def distilgpt2() -> tuple[nn.Module, Batch]:
@@ -46,4 +34,4 @@ def build(name: str, replica: int = 0) -> tuple[nn.Module, Batch]:
     torch.manual_seed(0)
     if name in SIZES:
         return GPT(SIZES[name]), (random_rows(SIZES[name], replica),)
-    return {"distilgpt2": distilgpt2, "resnet18": resnet18}[name]()
+    return (BUILDERS | {"distilgpt2": distilgpt2, "resnet18": resnet18})[name]()
