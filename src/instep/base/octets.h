@@ -3,16 +3,23 @@
 // Eight numbers of any format at a time, as floats.
 
 #include <array>
-#include <immintrin.h>
+#include <bit>
+#include <cmath>
 #include <type_traits>
 
 #include "instep/base/elements.h"
 
+#ifdef __x86_64__
+#include <immintrin.h>
 #define INSTEP_OCTETS [[gnu::target("avx2,f16c")]]
+#else
+#define INSTEP_OCTETS
+#endif
 
 namespace instep {
 
 constexpr int64_t kOctet = 8;
+constexpr uint32_t kBFloat16Nan = 0x7FC0;
 
 enum class BFloat16Bits : uint16_t {};
 enum class HalfBits : uint16_t {};
@@ -24,6 +31,8 @@ void with_pointer(Elements elements, Action action) {
   if (elements.format() == Format::kHalf) return action(elements.as<HalfBits>());
   action(elements.as<float>());
 }
+
+#ifdef __x86_64__
 
 INSTEP_OCTETS inline __m256 load_octet(const float* from) { return _mm256_loadu_ps(from); }
 INSTEP_OCTETS inline __m256 load_octet(const HalfBits* from) {
@@ -41,11 +50,10 @@ INSTEP_OCTETS inline void store_octet(HalfBits* to, __m256 x) {
 }
 INSTEP_OCTETS inline void store_octet(BFloat16Bits* to, __m256 x) {
   using Words [[gnu::vector_size(32)]] = uint32_t;
-  constexpr uint32_t kNan = 0x7FC0;
   const auto bits = reinterpret_cast<Words>(x);
   const Words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   // NOLINTNEXTLINE(misc-redundant-expression): it is false for a NaN.
-  const auto words = reinterpret_cast<__m256i>(x == x ? rounded : kNan);
+  const auto words = reinterpret_cast<__m256i>(x == x ? rounded : kBFloat16Nan);
   _mm_storeu_si128(
       reinterpret_cast<__m128i*>(to),
       _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
@@ -106,5 +114,40 @@ INSTEP_OCTETS inline void transpose_octets(const From* from, const int64_t* colu
     store_octet(to + rows[half + 3], _mm256_shuffle_ps(high01, high23, 0xEE));
   }
 }
+
+#else
+
+inline float widened(float x) { return x; }
+inline float widened(HalfBits x) { return std::bit_cast<__fp16>(x); }
+inline float widened(BFloat16Bits x) {
+  return std::bit_cast<float>(static_cast<uint32_t>(x) << 16);
+}
+
+inline void store(float* to, float x) { *to = x; }
+inline void store(HalfBits* to, float x) { *to = std::bit_cast<HalfBits>(static_cast<__fp16>(x)); }
+inline void store(BFloat16Bits* to, float x) {
+  const auto bits = std::bit_cast<uint32_t>(x);
+  *to = static_cast<BFloat16Bits>(std::isnan(x) ? kBFloat16Nan
+                                                : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+template <class From, class To>
+inline void convert_one(const From* from, To* to) {
+  store(to, widened(*from));
+}
+
+template <class From, class To>
+inline void convert_run(const From* from, To* to, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) convert_one(from + i, to + i);
+}
+
+template <class From, class To>
+inline void transpose_octets(const From* from, const int64_t* columns, To* to,
+                             const int64_t* rows) {
+  for (int64_t i = 0; i < kOctet; ++i)
+    for (int64_t j = 0; j < kOctet; ++j) convert_one(from + columns[j] + i, to + rows[i] + j);
+}
+
+#endif
 
 }  // namespace instep

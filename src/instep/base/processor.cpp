@@ -13,6 +13,8 @@ std::optional<bool> forced_choice() {
   return variable ? std::optional(std::string_view(variable) != "0") : std::nullopt;
 }
 
+#ifdef __x86_64__
+
 bool has_instructions_for(Format format) {
   if (format == Format::kBFloat16) return __builtin_cpu_supports("avx512bf16");
   // Those for float16 came with AMX.
@@ -20,25 +22,37 @@ bool has_instructions_for(Format format) {
          __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi2");
 }
 
+InstructionSet best_instruction_set() {
+  const char* const variable = std::getenv("ATEN_CPU_CAPABILITY");
+  const std::string_view limit = variable ? variable : "";
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || limit == "default")
+    return InstructionSet::kNone;
+  // Zen 4 runs a 512-bit instruction as two halves, and gains nothing.
+  const bool is_wide =
+      __builtin_cpu_supports("avx512f") && forced_choice().value_or(!__builtin_cpu_is("amdfam19h"));
+  return is_wide && limit != "avx2" ? InstructionSet::kAvx512 : InstructionSet::kAvx2;
+}
+
+bool is_amd() { return __builtin_cpu_is("amd") != 0; }
+
+#else
+
+bool has_instructions_for(Format /*format*/) { return false; }
+InstructionSet best_instruction_set() { return InstructionSet::kNone; }
+bool is_amd() { return false; }
+
+#endif
+
 }  // namespace
 
 InstructionSet tuned_instruction_set() {
-  static const InstructionSet chosen = [] {
-    const char* const variable = std::getenv("ATEN_CPU_CAPABILITY");
-    const std::string_view limit = variable ? variable : "";
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || limit == "default")
-      return InstructionSet::kNone;
-    // Zen 4 runs a 512-bit instruction as two halves, and gains nothing.
-    const bool is_wide = __builtin_cpu_supports("avx512f") &&
-                         forced_choice().value_or(!__builtin_cpu_is("amdfam19h"));
-    return is_wide && limit != "avx2" ? InstructionSet::kAvx512 : InstructionSet::kAvx2;
-  }();
+  static const InstructionSet chosen = best_instruction_set();
   return chosen;
 }
 
 bool leads_in_products(Format format) {
   return has_tuned_kernels() &&
-         forced_choice().value_or(format == Format::kFloat ? __builtin_cpu_is("amd") != 0
+         forced_choice().value_or(format == Format::kFloat ? is_amd()
                                                            : !has_instructions_for(format));
 }
 
