@@ -22,6 +22,7 @@ from tqdm import tqdm
 import instep
 
 PADDING = -100  # The label that cross entropy ignores.
+STEPS_FOR_A_READ = 5  # A read waits for the device, which then waits for the next step.
 
 
 def parse_options() -> argparse.Namespace:
@@ -35,6 +36,7 @@ def parse_options() -> argparse.Namespace:
     add("--batch-size", type=int, default=4, help="sequences for each data replica")
     add("--length", type=int, default=128, help="tokens in a sequence")
     add("--lr", type=float, default=1e-4, help="the peak learning rate")
+    add("--precision", choices=["float32", "bf16"], default="float32", help="of the products")
     add("--tensor-parallel", type=int, default=1, metavar="T", help="split layers among T replicas")
     add("--shard", choices=["optimizer", "parameters"], help="what the data replicas divide")
     add("--save-every", type=int, default=500, metavar="N", help="steps between checkpoints")
@@ -99,19 +101,20 @@ def train(model: nn.Module, batches: Iterable[Tensor], options: argparse.Namespa
     epochs = (rows for _ in itertools.count() for rows in batches)
     steps = range(done + 1, options.steps + 1)
     bar = tqdm(steps, initial=done, total=options.steps, unit="step", disable=instep.ordinal() != 0)
+    start, tokens = time.perf_counter(), 0
     for step, rows in zip(bar, epochs, strict=False):
-        start = time.perf_counter()
-        loss = instep.global_mean(*summed_loss(model, rows))
+        with torch.autocast("xla", torch.bfloat16, enabled=options.precision == "bf16"):
+            loss = instep.global_mean(*summed_loss(model, rows))
         loss.backward()  # Ends with the gradients averaged over the replicas.
         instep.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()  # Launches all of the above as one compiled program.
         optimizer.zero_grad()
         schedule.step()
-        if instep.ordinal() == 0:
-            value = loss.item()  # Waits for the step.
-            tokens = rows[:, 1:].numel() * instep.world_size() // options.tensor_parallel
-            speed = tokens / (time.perf_counter() - start)
-            bar.set_postfix_str(f"loss {value:.3f}, {speed:,.0f} tokens/s")
+        tokens += rows[:, 1:].numel() * instep.world_size() // options.tensor_parallel
+        if instep.ordinal() == 0 and (step % STEPS_FOR_A_READ == 0 or step == options.steps):
+            value, now = loss.item(), time.perf_counter()
+            bar.set_postfix_str(f"loss {value:.3f}, {tokens / (now - start):,.0f} tokens/s")
+            start, tokens = now, 0
         must_stop = instep.preempted()  # True on all replicas, once any has had a SIGTERM.
         if must_stop or step % options.save_every == 0:
             instep.save(checkpoint, **state, step=step, wait=must_stop)

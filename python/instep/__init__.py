@@ -17,6 +17,7 @@ from instep._patches.imports import after_import as _after_import
 from instep._patches.shards import keep_dynamo_away as _keep_dynamo_from_shards
 from instep._runtime import attention_sharding as _attention_sharding
 from instep._runtime import registration as _registration
+from instep._runtime import slurm as _slurm
 from instep._runtime.collectives import (
     all_gather,
     all_reduce,
@@ -66,6 +67,7 @@ __all__ = [
     "world_size",
 ]
 
+_slurm.adopt_job()
 _registration.install()
 _layers.install()
 _optimizer_hooks.install()

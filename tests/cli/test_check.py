@@ -6,9 +6,9 @@ import signal
 import sys
 
 import pytest
-from tpu_support import check, offline, passing_facts
+from check_support import check, offline, passing_facts
 
-from support import write_script
+from support import Job, write_script
 
 pytestmark = pytest.mark.cpu_only("it chooses its own devices")
 
@@ -27,28 +27,77 @@ TOO_BIG = """
 
     def main():
         kept = train(1 << 15)  # Weights of 4 GiB, and as much for their gradient.
-        train(3 << 14)  # 9 GiB, twice.
+        train(7 << 13)  # 12.25 GiB, twice.
         train(5 << 13)  # 6.25 GiB twice, beside the first model.
 
     instep.launch(main, replicas=1)
 """
 
 
-def test_a_model_that_is_too_big_is_refused_with_the_figures(tmp_path):
+@pytest.mark.parametrize(("target", "usable"), [("--gpu l4", "15.60"), ("--tpu v5e:1x1", "14.96")])
+def test_a_model_that_is_too_big_is_refused_with_the_figures(tmp_path, target, usable):
     script = write_script(tmp_path, TOO_BIG)
-    job = check("--tpu", "v5e:1x1", script).finish()
+    job = check(*target.split(), script).finish()
     assert job.status == 1, job.stderr
     assert job.stdout.count("host 0 GiB") == 3
-    assert "memory: 8.00 GiB of 15.75 GiB (51%)" in job.stdout
+    assert re.search(rf"memory: 8.0\d GiB of {usable} GiB", job.stdout)
     refusal = (
         rf"FAILED: Program (\d), which ends at {re.escape(script)}:9, does not fit: it needs "
-        r"(?:at least )?([\d.]+) GiB on each device, which has 15.75 GiB\. Its largest"
+        rf"(?:at least )?([\d.]+) GiB on each device, where a program may take {usable} GiB\. Its"
     )
     needs = {int(number): float(size) for number, size in re.findall(refusal, job.stdout)}
-    assert needs == pytest.approx({2: 26, 3: 20.5}, abs=0.02)
-    assert f"has shape [49152, 49152] and takes 9.00 GiB, at or after {script}:" in job.stdout
+    assert needs == pytest.approx({2: 32.5, 3: 20.5}, abs=0.04)
+    assert f"has shape [57344, 57344] and takes 12.25 GiB, at or after {script}:" in job.stdout
+    assert 'It should fit with shard="parameters" on 4 devices' in job.stdout
     assert "A real run needs parallelize(weights=...)" in job.stdout
     assert "PASSED" not in job.stdout
+
+
+LLAMA = """
+    import torch, transformers, instep
+
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=6))
+    instep.parallelize(model, instep.Mesh(data=instep.world_size()))
+    optimizer = torch.optim.AdamW(model.parameters())
+    print("training")
+    while True:
+        rows = torch.randint(32000, (1, 512)).to("xla")
+        with torch.autocast("xla", torch.bfloat16):
+            loss = model(rows, labels=rows, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+def test_the_layout_that_would_fit_is_found_by_checking_it(tmp_path):
+    job = check("--gpu", "t4:8", "--json", "--steps", 2, write_script(tmp_path, LLAMA)).finish(400)
+    facts = json.loads(job.stdout)
+    assert (job.status, facts["passed"], job.stderr.count("training")) == (1, False, 3)
+    cure, weights = facts["would_fit"], 1_476_448_256
+    assert (cure["shard"], cure["devices"], cure["is_checked"]) == ("optimizer", 8, True)
+    assert 4 * weights + 8 * weights / 8 < cure["needed_bytes"] < facts["slice"]["usable_bytes"]
+    step = facts["programs"][-1]
+    assert step["memory_bytes"]["total"] > 16 * weights
+    assert step["flops"] == pytest.approx(6 * 512 * (weights - 32000 * 4096), rel=0.03)
+    assert 7 * 4 * weights < step["traffic_bytes"] < 20 * 4 * weights  # Adam alone takes 7 passes.
+    seconds = step["estimated_seconds"]
+    assert seconds["products"] == pytest.approx(step["flops"] / 65e12, rel=0.01)
+    assert seconds["collectives"] == pytest.approx(2 * 7 / 8 * 4 * weights / 16e9, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["a100", "a100-40", "b200:16", "h200:2", "l40s", "rtx4090"])
+def test_each_gpu_compiles_a_step(tmp_path, name):
+    source = """
+        import torch, instep
+        x = torch.ones(1, 2, 64, 64, dtype=torch.bfloat16).to("xla").requires_grad_()
+        y = torch.nn.functional.scaled_dot_product_attention(x @ x, x, x)
+        instep.all_reduce(y.sum()).backward()
+        instep.sync()
+    """
+    (program,) = passing_facts("--gpu", name, write_script(tmp_path, source))["programs"]
+    assert program["flops"] == 9 * 2 * 2 * 64**3
 
 
 UNTIDY = """
@@ -93,7 +142,7 @@ UNTIDY = """
             optimizer.zero_grad()
             if ordinal == 0:
                 print("read", x[0, 0].item(), (model.bias * 3)[0].item())
-            torch.special.i0e(model.bias.detach())
+            torch.special.bessel_j0(model.bias.detach())
             save(model)
             print(length, file=log)
 
@@ -111,13 +160,15 @@ def test_an_untidy_torch_xla_script_is_described_and_changes_no_file(tmp_path):
         (tmp_path / name).write_text("trained")
     before = sorted(tmp_path.rglob("*"))
     temporary = {"TMPDIR": str(tmp_path / "temporary")}
-    job = check("--tpu", "v6e:8x8", "--json", script, cwd=tmp_path, env=temporary).succeed()
+    job = check("--gpu", "h100:64", "--json", script, cwd=tmp_path, env=temporary).succeed()
     facts = json.loads(job.stdout)
     assert (facts["steps"], facts["replicas"]) == (3, [0, 1, 63])
     assert facts["stopped_at"] == f"{script}:36"
     assert job.stderr.count("read 7.0 1.0") == 2
     assert {"line": f"{script}:41", "count": 2} in facts["reads"]
-    assert facts["fallbacks"] == [{"op": "aten::special_i0e", "line": f"{script}:42", "count": 2}]
+    assert facts["fallbacks"] == [
+        {"op": "aten::special_bessel_j0", "line": f"{script}:42", "count": 2}
+    ]
     assert f"{script}:36: aten::mm has input length 3, was 2" in str(facts["recompilations"])
     steps = [program["collectives"] for program in facts["programs"] if program["collectives"]]
     assert [(each["group_size"], each["bytes"]) for (each,) in steps] == [(64, 80)] * 3
@@ -177,7 +228,7 @@ def test_older_files_are_safe_by_any_road_and_distinct_programs_are_no_recompila
         (older / str(name)).write_text("trained")
     homes = dict.fromkeys(["HF_HOME", "HF_HUB_CACHE", "TORCH_HOME"], str(older))
     script = write_script(tmp_path, source)
-    facts = passing_facts("--tpu", "v5e:1x1", script, cwd=tmp_path, env=homes)
+    facts = passing_facts("--gpu", "h100", script, cwd=tmp_path, env=homes)
     assert [path.read_text() for path in older.iterdir()] == ["trained"] * 10
     assert len(facts["programs"]) == 5
     assert facts["recompilations"] == []
@@ -205,7 +256,7 @@ def test_step_functions_count_as_steps_and_weights_are_not_read(tmp_path):
 
     safetensors.torch.save_model(torch.nn.Linear(4, 4), tmp_path / "model.safetensors")
     script = write_script(tmp_path, source)
-    facts = passing_facts("--tpu", "v4:1x1x1", "--steps", 8, script, cwd=tmp_path)
+    facts = passing_facts("--gpu", "h100", "--steps", 8, script, cwd=tmp_path)
     assert (facts["steps"], facts["notes"]) == (8, [])
     assert sum(program["runs"] for program in facts["programs"]) == 8
 
@@ -227,7 +278,7 @@ def test_host_data_is_real_differences_are_listed_and_a_failure_gives_its_line(t
         instep.barrier()
     """
     script = write_script(tmp_path, source)
-    job = check("--tpu", "v5e:2x4", script).finish()
+    job = check("--gpu", "h100:8", script).finish()
     assert job.status == 1
     assert re.search(rf"Differences between replicas:\n.*{re.escape(script)}:3", job.stdout)
     assert f"test):\n  1 at {script}:4\nSaves" in job.stdout
@@ -245,15 +296,16 @@ def test_a_script_that_a_placeholder_ends_early_is_told_so(tmp_path):
             if weight.sum() > 1e4:
                 break
     """
-    facts = passing_facts("--tpu", "v5e:1x1", write_script(tmp_path, source))
+    facts = passing_facts("--gpu", "h100", write_script(tmp_path, source))
     assert facts["stopped_at"] is None
     assert "ended by itself after 1 step. If it branched on a placeholder" in facts["notes"][0]
 
 
-def test_the_op_that_does_not_compile_is_named_and_a_dead_compiler_is_replaced(tmp_path):
+@pytest.mark.parametrize("machine", ['Gpus("h100")', 'Tpus("v5e:1x1")'])
+def test_the_op_that_does_not_compile_is_named_and_a_dead_compiler_is_replaced(tmp_path, machine):
     source = '''
-        import os
         from instep._cli.check.compiler import Compiler
+        from instep._cli.check.machines import Gpus, Tpus
 
         TEXT = """module @step {
         func.func private @aten__neg_1(%x: T) -> T {
@@ -261,7 +313,7 @@ def test_the_op_that_does_not_compile_is_named_and_a_dead_compiler_is_replaced(t
           return %y : T
         }
         func.func private @aten__mm_2(%x: T) -> T {
-          %y = stablehlo.dot %x, %x : (T, T) -> T
+          %y = stablehlo.OP : (T, T) -> T
           return %y : T
         }
         func.func public @main(%a: T) -> T {
@@ -273,25 +325,31 @@ def test_the_op_that_does_not_compile_is_named_and_a_dead_compiler_is_replaced(t
         }
         }
         """
-        with Compiler("v5e:1x1") as compiler:
-            refusal = compiler.compile(TEXT.replace("T", "tensor<4x4xi64>"), False)
+
+        def text(op, size=128):
+            return TEXT.replace("T", f"tensor<{size}x{size}xf32>").replace("OP", op)
+
+        with Compiler(MACHINE) as compiler:
+            refusal = compiler.compile(text("concatenate %x, %x, dim = 0"), False)
             assert (refusal.op, refusal.line) == ("aten::mm", "train.py:5"), refusal
-            assert "not implemented" in refusal.message
+            assert "concatenate" in refusal.message
             compiler._process.kill()
             compiler._process.join()
-            cost = compiler.compile(TEXT.replace("T", "tensor<128x128xf32>"), False)
+            cost = compiler.compile(text("dot %x, %x"), False)
             assert cost.arguments == cost.outputs == 4 * 128**2, cost
-            assert 2 * 128**3 <= cost.flops < 2.1 * 128**3, cost
-            overflow = compiler.compile(TEXT.replace("T", "tensor<49152x49152xf32>"), False)
-            assert 18 << 30 <= overflow.needed < 28 << 30, overflow
-    '''
-    offline(sys.executable, write_script(tmp_path, source)).succeed()
+            if compiler.slice.platform == "tpu":
+                overflow = compiler.compile(text("dot %x, %x", 49152), False)
+                assert 18 << 30 <= overflow.needed < 28 << 30, overflow
+    '''.replace("MACHINE", machine)
+    (offline if "Tpus" in machine else Job)(
+        sys.executable, write_script(tmp_path, source)
+    ).succeed()
 
 
 def test_ctrl_c_leaves_nothing(tmp_path):
     script = write_script(tmp_path, "import time; print('started', flush=True); time.sleep(300)")
     (temporary := tmp_path / "temporary").mkdir()
-    job = check("--tpu", "v5e:1x1", script, env={"TMPDIR": str(temporary)})
+    job = check("--gpu", "h100", script, env={"TMPDIR": str(temporary)})
     assert job.process.stdout.readline() == "started\n"
     job.process.send_signal(signal.SIGINT)
     assert job.finish().status == 130
@@ -312,21 +370,29 @@ def test_a_check_that_cannot_begin_says_why(tmp_path):
         attempt("--tpu", "v5e-8", __file__)
         attempt("--tpu", "big", __file__)
         attempt(__file__, "--tpu", "v5e:2x4")
-        attempt("--tpu", "v9:2x2", __file__)
+        attempt("--gpu", "h100:8", "--tpu", "v5e:2x4", __file__)
+        attempt("--gpu", "h1000", __file__)
+        attempt("--gpu", "h100:0", __file__)
+        attempt("--gpu", "h100:17", __file__)
         attempt("--tpu", "v5e:2x4", "--steps", "0", __file__)
         attempt("--tpu", "v5e:2x4", "absent.py")
         os.environ["TPU_LIBRARY_PATH"] = "absent.so"
         attempt("--tpu", "v5e:2x4", __file__)
     """
-    lines = offline(sys.executable, write_script(tmp_path, source)).succeed().stderr.splitlines()
+    lines = Job(sys.executable, write_script(tmp_path, source)).succeed().stderr.splitlines()
     expected = (
         "Name v5e-8 by its shape: v5e:2x4.",
         "'big' is not a TPU slice. Name a generation and a shape",
-        "Name a slice before the script",
-        "libtpu knows no slice v9:2x2",
+        *["Name either GPUs or a TPU slice, before the script"] * 2,
+        *["names no GPUs. Give a model and a count, such as h100:8. The models are a100"] * 2,
+        "17 GPUs do not divide among hosts",
         "--steps must be at least 1",
         "There is no file absent.py",
         "absent.so",
     )
     for line, words in zip(lines, expected, strict=True):
         assert words in line
+
+
+def test_a_slice_that_libtpu_does_not_know_is_refused():
+    assert "libtpu knows no slice v9:2x2" in check("--tpu", "v9:2x2", __file__).finish().stderr

@@ -1,4 +1,4 @@
-"""The stage of `instep check` that needs no libtpu: a script is recorded, and saves nothing."""
+"""The stage of `instep check` that needs no compiler: a script is recorded, and saves nothing."""
 
 import json
 import sys
@@ -12,10 +12,11 @@ pytestmark = pytest.mark.cpu_only("it chooses its own devices")
 REHEARSE = """
     import argparse, json
     from instep._cli.check.casting import rehearse
-    from instep._cli.check.compiler import Slice
+    from instep._cli.check.machines import Slice
 
     options = argparse.Namespace(script="train.py", args=[], steps=3, all_replicas=False, json=True)
-    records, failure = rehearse(options, Slice("v5e:2x4", 8, "TPU v5 lite", 16 << 30))
+    chips = Slice("v5e:2x4", "tpu", 8, "v5e", 16 << 30, 15 << 30, None)
+    records, failure = rehearse(options, chips)
     assert failure is None, failure
     print(json.dumps({i: [each.steps, each.withheld] for i, each in records.items()}))
 """

@@ -76,12 +76,33 @@ def test_a_process_for_each_gpu_trains_as_eager_does(results):
         # PJRT's codes for "not found", from try_get, and "deadline exceeded", from get.
         assert {f"{ordinal} absent 5", f"{ordinal} absent 4"} <= set(log)
     assert any("replica_groups" in event for event in log)
+    assert "0 log level 1" in log
 
 
 def test_a_second_job_loads_its_programs(results):
     [(replicas, log)] = results["gpus_again"]
     assert_close(replicas[0], eager(batches()))
     assert not any("dot_general" in event for event in log)
+
+
+def test_a_step_is_launched_before_the_last_one_has_ended(results):
+    [(_, log)] = results["steps_on_a_slow_chip"]
+    order = [event[2:] for event in log if event in ("0 launched", "0 ended")]
+    assert order == ["launched", "launched", "ended", "launched", "ended", "ended"]
+
+
+def test_no_replica_gets_what_a_peers_bad_index_has_touched(results):
+    [error] = results["a_bad_index_on_one_replica"]
+    assert "index 3 is out of range" in error
+
+
+def test_accelerates_mixed_precision_is_autocast_on_every_platform(results):
+    [found] = results["mixed_precision"]
+    for (_, precision), (dtype, weights) in found.items():
+        assert dtype == {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+        assert not any(x.equal(x.bfloat16().float()) for x in weights.values())
+        if precision == "bf16":  # A scaler skips its first steps.
+            torch.testing.assert_close(weights, eager(batches()), rtol=0, atol=2e-2)
 
 
 def test_a_device_starts_though_no_peer_uses_its_own(results):
@@ -172,15 +193,69 @@ def test_a_peer_that_never_uses_its_device_is_named(monkeypatch):
         platforms.Platform("plugin", "absent.so").prepare(place)
 
 
-def test_a_chip_with_two_pci_functions_counts_once(tmp_path, monkeypatch):
-    kinds = {"04.0": "0x0076", "04.1": "0x0076", "05.0": "0x0076", "05.1": "0x0076", "06.0": "0x42"}
-    for address, kind in kinds.items():
-        (device := tmp_path / f"0000:00:{address}").mkdir()
+def attach_chips(kind, count, folder, monkeypatch):
+    for address in range(count + 1):
+        (device := folder / f"0000:00:0{address}.0").mkdir()
         (device / "vendor").write_text("0x1ae0\n")
-        (device / "device").write_text(f"{kind}\n")
-    monkeypatch.setattr(platforms.tpu, "_PCI_BUS", tmp_path)
-    monkeypatch.delenv("TPU_VISIBLE_CHIPS", raising=False)
-    assert platforms.tpu.count() == 2
+        (device / "device").write_text(f"{kind if address else '0x0042'}\n")
+    monkeypatch.setattr(platforms.tpu, "_PCI_BUS", folder)
+    monkeypatch.setattr(platforms.tpu, "_holder", None)
+    monkeypatch.setattr(os, "environ", {"TPU_LIBRARY_PATH": __file__})
+    monkeypatch.setattr(platforms, "_default", platforms._default.__wrapped__)
+
+
+def test_a_tpu_host_takes_its_tpu_unless_told_otherwise(tmp_path, monkeypatch):
+    attach_chips("0x0063", 8, tmp_path, monkeypatch)
+    assert (platforms.choose().name, platforms.choose().device_count()) == ("tpu", 8)
+    os.environ["PJRT_DEVICE"] = "CPU"
+    assert platforms.choose().name == "cpu"
+
+
+def test_eight_chips_lie_otherwise_as_processes_than_in_one(tmp_path, monkeypatch):
+    attach_chips("0x0063", 8, tmp_path, monkeypatch)
+    assert platforms.tpu._process_bounds(platforms.Place(0, 8, 0, 8, None, str)) == (4, 2, 1)
+    platforms.tpu.prepare(None)
+    assert os.environ["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "2,4,1"
+
+
+def test_tpu_7x_is_refused(tmp_path, monkeypatch):
+    attach_chips("0x0076", 8, tmp_path, monkeypatch)
+    with pytest.raises(ValueError, match="does not run on TPU 7x"):
+        platforms.choose().prepare()
+
+
+def test_a_plugin_does_not_take_the_handler_of_sigterm(plugin):
+    source = f"""
+        import os, signal, time, instep
+
+        def work():
+            instep.preempted()
+            os.kill(os.getpid(), signal.SIGTERM)
+            while not instep.preempted():
+                time.sleep(0.01)
+
+        instep.launch(work, platform={str(plugin)!r}, threads=True)
+    """
+    script = write_script(plugin.parent, source)
+    Job(sys.executable, script, env={"MOCK_FAULT": "takes sigterm"}).succeed(60)
+
+
+@pytest.mark.parametrize(
+    ("replicas", "collective", "count"), [(1, "", 0), (2, "", 1), (2, "instep.all_reduce", 0)]
+)
+def test_only_what_replicas_may_fuse_differently_is_sealed(plugin, replicas, collective, count):
+    source = f"""
+        import torch, instep
+
+        def work():
+            x = torch.full((2,), 1 + 2**-12).to("xla")
+            return {collective}(x * x - (1 + 2**-11)).tolist()
+
+        found = instep.launch(work, replicas={replicas}, platform={str(plugin)!r}, threads=True)
+        print(found[0].count(0) // 2)
+    """
+    job = Job(sys.executable, write_script(plugin.parent, source), env={"MOCK_DEVICES": "2"})
+    assert job.succeed().stdout == f"{count}\n"  # A fused multiply-add keeps the last bit.
 
 
 def test_two_tpu_hosts_meet_by_torchruns_variables(mock, plugin):

@@ -210,3 +210,35 @@ def test_a_spawned_replicas_failure_ends_the_run_under_its_own_ordinal(tmp_path)
     job = Job(*INSTEP, "run", "--replicas", 2, write_script(tmp_path, script)).finish()
     assert job.status == 7
     assert job.stderr.endswith("instep: Replica 1 exited with status 7.\n")
+
+
+def test_one_replica_behaves_as_in_torch_xla(tmp_path):
+    source = """
+        import torch, torch_xla, torch_xla.amp
+        import torch_xla.core.xla_model as xm
+        from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
+
+        x = torch.ones(4, 2).to(torch_xla.device())
+        assert xm.all_reduce("sum", x, scale=0.5).sum() == 8
+
+        layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        layers.register_buffer("table", torch.ones(2))
+        model = XlaFullyShardedDataParallel(layers, compute_dtype=torch.bfloat16)
+        assert layers.table.dtype == model(x).dtype == torch.bfloat16
+
+        with torch_xla.amp.autocast(x.device):
+            y = layers[0](x)
+            assert y.dtype == torch.bfloat16
+            assert {z.dtype for z in (y.softmax(1), y**2, layers[1](y))} == {torch.float32}
+    """
+    Job(*INSTEP, "run", write_script(tmp_path, source)).succeed()
+
+
+@pytest.mark.parametrize("mode", [0o700, 0o770], ids=oct)
+def test_the_persistent_cache_is_used_or_the_reason_is_given(tmp_path, monkeypatch, mode):
+    monkeypatch.delenv("INSTEP_CACHE")
+    tmp_path.chmod(mode)
+    variables = {"XLA_PERSISTENT_CACHE_PATH": str(tmp_path), "INSTEP_COMPILE": "always"}
+    source = "import torch, instep; torch.ones(2).to('xla').mul(2).cpu()"
+    job = Job(sys.executable, "-c", source, env=variables).succeed()
+    assert any(tmp_path.iterdir()) == (mode == 0o700) == ("chmod go-w" not in job.stderr)

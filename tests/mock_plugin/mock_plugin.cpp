@@ -9,11 +9,14 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
+#include <csignal>
 #include <cstdlib>
 #include <dlfcn.h>
 #include <fstream>
 #include <sstream>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include <pjrt_c_api.h>
@@ -162,6 +165,7 @@ PJRT_Error* create_client(PJRT_Client_Create_Args* args) {
     nodes = std::ranges::count(addresses, ',') + 1;
   }
   note("options" + options);
+  note("log level " + variable("TF_CPP_MIN_LOG_LEVEL"));
   if (PJRT_Error* error = nodes > 1 ? meet_peers() : nullptr) return error;
   const std::string name = "cpu_device_count";
   const PJRT_NamedValue count{
@@ -209,7 +213,19 @@ PJRT_Buffer* decode(const std::string& encoded, PJRT_Device* device) {
   return made.buffer;
 }
 
+// A slow chip's runs end late for the thread that waits for them in the background.
+PJRT_Error* await(PJRT_Event_Await_Args* args) {
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  if (has_fault("slow") && std::string(name.data()) == "instep-finisher") {
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    note("ended");
+  }
+  return real->PJRT_Event_Await(args);
+}
+
 PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
+  if (has_fault("slow")) note("launched");
   const auto cast = REAL(LoadedExecutable_AddressableDevices, .executable = args->executable);
   const size_t replicas = cast.num_addressable_devices;
   if (nodes == 1 || replicas <= 1) return real->PJRT_LoadedExecutable_Execute(args);
@@ -309,10 +325,12 @@ extern "C" const PJRT_Api* GetPjrtApi() {
   api.extension_start = nullptr;
   if (has_fault("old api")) api.pjrt_api_version.minor_version = 40;
   if (has_fault("old stablehlo")) api.PJRT_Plugin_Attributes = old_attributes;
+  if (has_fault("takes sigterm")) std::signal(SIGTERM, [](int) { std::abort(); });
   replace_errors(api);
   api.PJRT_Client_Create = create_client;
   api.PJRT_Client_Compile = compile;
   api.PJRT_LoadedExecutable_Execute = execute;
+  api.PJRT_Event_Await = await;
   api.PJRT_Buffer_ToHostBuffer = read;
   api.PJRT_Buffer_CopyRawToHost = nullptr;
   api.PJRT_Client_PlatformName = [](PJRT_Client_PlatformName_Args* args) -> PJRT_Error* {

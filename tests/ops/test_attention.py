@@ -157,6 +157,23 @@ def test_drawn_dropout(dtype):
     check(cases, dtype)
 
 
+@pytest.mark.parametrize("each_path", ["plain"], indirect=True)
+def test_the_plain_form_of_long_attention_goes_in_blocks(each_path):
+    def operands(queries, keys):
+        return randn((1, 2, queries, 4), (1, 1, keys, 4), (1, 1, keys, 4))
+
+    grouped = partial(attend, enable_gqa=True)
+    check(
+        [
+            (partial(grouped, is_causal=True), *operands(2600, 2600)),
+            (partial(grouped, is_causal=True), *operands(1100, 700)),
+            (grouped, *operands(1536, 90), torch.rand(1536, 90) < 0.5),
+            (grouped, *operands(1025, 90), torch.rand(1, 1, 1, 90) < 0.5),
+            (partial(attend_with_dropout, chance=0.3, is_causal=True), *operands(1300, 1100)),
+        ]
+    )
+
+
 def test_dropped_weights_are_independent():
     zeros = torch.zeros(2, 2, 256, 8).to("xla")
     identity = torch.eye(256).expand(2, 2, -1, -1).to("xla")

@@ -10,7 +10,7 @@ from instep._patches.patch import Patch, apply
 from program_support import run_program
 from support import Job, write_script
 
-ROWS = table.ALWAYS + table.FOR_THE_STRATEGY + table.IN_A_CHECK
+ROWS = table.ALWAYS + table.IN_A_CHECK
 
 
 @pytest.fixture(scope="module")

@@ -50,6 +50,60 @@ def gpus_again():
     return on_each(train, "again")
 
 
+def steps_on_a_slow_chip():
+    def work():
+        model = instep.parallelize(torch.nn.Embedding(9, 4), instep.Mesh(data=2))
+        optimizer = sgd(model.parameters())
+        for step in range(7):
+            if step == 4:  # The weights have just been compared, and are next after the eighth.
+                instep.sync(wait=True)
+                os.environ["MOCK_FAULT"] = "slow"
+            model(torch.tensor([step]).to("xla")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            instep.preempted()
+        instep.sync(wait=True)
+        del os.environ["MOCK_FAULT"]
+
+    return on_each(work, "slow")
+
+
+def a_bad_index_on_one_replica():
+    def work():
+        table = torch.ones(3).to("xla")
+        index = (table[:1] * 3).long() if instep.ordinal() else torch.tensor([0]).to("xla")
+        return error_of(instep.all_reduce(table[index.clone()]).tolist)
+
+    error_of(lambda: on_each(work, "doubt"))
+    return pickle.loads((folder() / "doubt-0").read_bytes())
+
+
+def mixed_precision():
+    from accelerate import Accelerator
+
+    def work():
+        accelerator = Accelerator(mixed_precision=precision)
+        model = Net()
+        model, optimizer = accelerator.prepare(model, sgd(model.parameters()))
+        dtypes = []
+        model.up.register_forward_hook(lambda *given: dtypes.append(given[-1].dtype))
+        for batch in batches():
+            accelerator.backward(
+                loss_of(
+                    model, [x.chunk(instep.world_size())[instep.ordinal()].to("xla") for x in batch]
+                )
+            )
+            optimizer.step()
+            optimizer.zero_grad()
+        return dtypes[0], instep.full_state_dict(model)
+
+    found = {}
+    for platform, precision in ("CUDA", "bf16"), ("CUDA", "fp16"), ("TPU", "bf16"):
+        os.environ.update(PJRT_DEVICE=platform, MOCK_NAME=platform.lower())
+        found[platform, precision] = on_each(work, platform + precision)[0][0]
+    return found
+
+
 def one_replica_alone_uses_its_device():
     return on_each(
         lambda: instep.ordinal() or torch.ones(3, device="xla").exp().sum().item(), "one"
@@ -69,14 +123,13 @@ def a_step_in_pieces():
         x = torch.arange(4.0).to("xla")
         for turn in range(100):
             index = (x * 0).long() + (4 if turn == bad_turn else turn % 4)
-            x = instep.all_reduce(0.1 * (x[index] + 2 * x)).cos()
+            x = (0.2 * (x[index] + 2 * x)).cos()
         return x.tolist()
 
     def work():
         return chain(None), instep.metrics()["executables"], error_of(lambda: chain(70))
 
-    error_of(lambda: on_each(work, "pieces"))  # The bad index ends the job.
-    return pickle.loads((folder() / "pieces-0").read_bytes())
+    return on_each(work, "pieces")[0][0]
 
 
 def a_peer_that_fails_inside_a_program():
@@ -111,4 +164,5 @@ def after_the_device_has_started():
 if __name__ == "__main__":
     cases = [gpus, gpus_again, one_replica_alone_uses_its_device, replicas_that_differ]
     cases += [a_peer_that_fails_inside_a_program, a_plugin_that_does_not_join_processes]
-    record([*cases, a_step_in_pieces, tpus, after_the_device_has_started], 0)
+    cases += [steps_on_a_slow_chip, a_bad_index_on_one_replica, a_step_in_pieces, mixed_precision]
+    record([*cases, tpus, after_the_device_has_started], 0)

@@ -34,6 +34,10 @@ def advanced_index():
     )
 
 
+def alignment():
+    return [F.ctc_loss(floats(6, 2, 5).log_softmax(2), integers(2, 3) + 1, [6, 5], [3, 2])]
+
+
 def arithmetic():
     x, n = floats(6), integers(6)
     wide = x.detach().double()
@@ -51,6 +55,11 @@ def channel_norm():
     return F.batch_norm(x, *statistics, weight, training=True), F.group_norm(x, 2, weight)
 
 
+def cholesky():
+    x = floats(2, 3, 3)
+    return *torch.linalg.cholesky_ex(x), torch.cholesky_solve(x, x)
+
+
 def convolution():
     x, weight = floats(2, 4, 6, 6), floats(4, 2, 3, 2)
     return F.conv2d(x, weight, floats(4), 2, 1, groups=2), F.conv_transpose2d(x, weight, stride=2)
@@ -65,9 +74,18 @@ def cumulative():
     return x.cumsum(1), x.detach().cumprod(0), *x.cummax(1), integers(5).cumsum(0)
 
 
+def distance():
+    return torch.cdist(floats(3, 4), floats(5, 4), 3), F.pdist(floats(5, 4))
+
+
 def division():
     x, n = floats(6), integers(6)
     return x / 3, x % 0.3, x.round(decimals=1), n // 2, n.gcd(n + 2)
+
+
+def elimination():
+    x = floats(2, 3, 3)
+    return torch.linalg.solve_ex(x, x)[0], torch.linalg.slogdet(x)[1]
 
 
 def embedding():
@@ -80,15 +98,23 @@ def fill():
         return torch.eye(3), torch.linspace(0, 1, 5), torch.arange(0, 1, 0.3), torch.full((2,), 7)
 
 
+def fourier():
+    return [torch.fft.irfft(torch.fft.rfft(floats(3, 10)) * 1j)]
+
+
 def functions():
     x = floats(6)
-    return x.exp().log1p().rsqrt(), x.sin().atan2(x.tan()), x.erfinv().erf(), x.lgamma()
+    return x.exp().log1p().rsqrt(), x.sin().atan2(x.tan()), x.erfinv().erf(), x.lgamma(), x.i0()
 
 
 def grad_scaler():
     grad, found, scale = (floats(1).detach() for _ in range(3))
     torch._amp_foreach_non_finite_check_and_unscale_([grad], found, scale)
     return grad, torch._amp_update_scale_(scale, integers(1).int(), found, 2, 0.5, 10)
+
+
+def grid_sample():
+    return [F.grid_sample(floats(2, 3, 5, 5), floats(2, 4, 4, 2), align_corners=False)]
 
 
 def grouped_product():
@@ -99,6 +125,10 @@ def histogram():
     return [torch.histc(integers(9), 4, 0, 3)]
 
 
+def householder():
+    return torch.linalg.qr(floats(4, 3))
+
+
 def index():
     x, i = floats(4, 6), integers(3)
     repeated = torch.repeat_interleave(i, output_size=5)
@@ -106,7 +136,7 @@ def index():
 
 
 def library():
-    return [torch.special.i0e(floats(6).detach())]
+    return [torch.special.bessel_j0(floats(6).detach())]
 
 
 def logic():
@@ -201,10 +231,11 @@ def weight_norm():
 
 
 FAMILIES = (
-    activation, advanced_index, arithmetic, attention, channel_norm, convolution, cross_entropy,
-    cumulative, division, embedding, fill, functions, grad_scaler, grouped_product, histogram,
-    index, library, logic, loss, matmul, norm, optimizer, order, polynomial, pool, random,
-    recurrence, reduce, resample, scatter, shape, softmax, weight_norm,
+    activation, advanced_index, alignment, arithmetic, attention, channel_norm, cholesky,
+    convolution, cross_entropy, cumulative, distance, division, elimination, embedding, fill,
+    fourier, functions, grad_scaler, grid_sample, grouped_product, histogram, householder, index,
+    library, logic, loss, matmul, norm, optimizer, order, polynomial, pool, random, recurrence,
+    reduce, resample, scatter, shape, softmax, weight_norm,
 )  # fmt: skip
 
 if __name__ == "__main__":

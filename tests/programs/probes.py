@@ -12,6 +12,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -232,25 +233,31 @@ def one_device_steps_alone(package):
     )
 
 
-def stops_together():
+def stops_together(package):
+    (seen := folder() / f"batches-{os.getpid()}").mkdir()
+
     def on_batch(index):
+        if not dist.is_initialized():
+            dist.init_process_group("xla")
+        (seen / f"{instep.ordinal()} {index}").touch()
         if (index, instep.ordinal()) == (1, 1):
             signal.raise_signal(signal.SIGTERM)
 
-    def work():
-        library, strategy = (
-            importlib.import_module("lightning.pytorch"),
-            instep.lightning.InstepStrategy(),
-        )
-        trainer = library.Trainer(strategy=strategy, max_epochs=1, **QUIET)
-        with contextlib.suppress(SystemExit):
-            trainer.fit(
-                module_of("lightning.pytorch", on_batch), DataLoader(list(batches(3)), None)
-            )
-        return trainer.global_step
-
+    trainer = importlib.import_module(package).Trainer(
+        accelerator="tpu", devices=2, max_epochs=1, use_distributed_sampler=False, **QUIET
+    )
+    with contextlib.suppress(SystemExit, instep.ReplicaError):
+        trainer.fit(module_of(package, on_batch), DataLoader(list(batches(4)), None))
     # They hear of it before the next batch, and stop after that.
-    return on_two(work) == [3, 3]
+    return sorted(os.listdir(seen)) == [f"{i} {index}" for i in (0, 1) for index in range(3)]
+
+
+def knows_no_gpu():
+    with (
+        mock.patch("torch_xla.runtime.device_type", return_value="CUDA"),
+        accelerate.Accelerator(mixed_precision="bf16").autocast(),
+    ):
+        return torch.is_autocast_enabled("xla")
 
 
 def frees_a_storage():
@@ -464,8 +471,7 @@ PROBES = {
     "_unscale_grads_": skips_together,
     "kernelize": kernelizes,
     "prepare_model": accelerate_starts_equal,
-    "_sigterm_notifier_fn": stops_together,
-    "_broadcast_sigterm_tensor": stops_together,
+    "is_torch_xla_available": knows_no_gpu,
 }
 
 
@@ -473,6 +479,8 @@ def probe_of(row):
     name = row.target.replace(":", ".").removesuffix(".__init__").rpartition(".")[2]
     if name == "optimizer_step":
         return functools.partial(one_device_steps_alone, row.module.partition(".strategies")[0])
+    if "sigterm" in name:
+        return functools.partial(stops_together, re.split(r"\.(?:trainer|loops)", row.module)[0])
     return PROBES.get(row.target) or PROBES[name]
 
 
@@ -519,7 +527,7 @@ def passes(probe, lifted=None):
 
 
 def outcomes():
-    rows = table.ALWAYS + table.FOR_THE_STRATEGY
+    rows = table.ALWAYS
     for row in rows + table.IN_A_CHECK:
         importlib.import_module(row.module)
     with_patches = functools.cache(passes)

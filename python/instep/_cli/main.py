@@ -55,7 +55,7 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     _add_script(running)
 
-    checking = add_command("check", check.check, "Compile a script for a TPU slice, without one.")
+    checking = add_command("check", check.check, "Compile a script for GPUs or TPUs, without any.")
     check.add_options(checking)
     _add_script(checking)
 

@@ -12,9 +12,16 @@ from instep._launch.function import check_job
 from instep._launch.outcome import raise_first_cause
 from instep._launch.replica import run_script
 from instep._patches.torch_xla_path import offer_torch_xla
+from instep._runtime import slurm
 
 
 def run(options: argparse.Namespace) -> int:
+    if slurm.has_peers():
+        raise ValueError(
+            "Each of srun's tasks would start a job of its own. For one job, run `srun python "
+            f"{options.script}` with a task for each replica. For separate jobs, unset "
+            f"{slurm.TASKS}."
+        )
     count, platform = check_job(options.replicas, options.platform)
     if not os.path.isfile(options.script):
         raise ValueError(f"There is no file {options.script}.")

@@ -17,7 +17,7 @@ from instep._parallel.models import forget, remember, spreads_of
 from instep._parallel.save_guard import guard_files
 from instep._parallel.tensor.reseeding import agree_on_seed
 from instep._parallel.tensor.splitter import Splitter, join_gradients_of
-from instep._runtime import job
+from instep._runtime import job, rehearsal
 from instep._runtime.mesh import Mesh, everyone, group_along
 from instep._sharding.comparison import equalize, named_state
 from instep._sharding.layout import locally
@@ -48,6 +48,8 @@ def parallelize(
     if not isinstance(model, nn.Module):
         raise TypeError(f"parallelize takes a torch.nn.Module, not {type(model).__name__}.")
     check_kind("parallelize", shard)
+    if rehearsal.director:
+        shard = rehearsal.director.sharding_for(shard)
     data, tensor = group_along(mesh, "data"), group_along(mesh, "tensor")
     if data.size * tensor.size != job.world_size():
         raise ValueError(

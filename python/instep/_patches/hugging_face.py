@@ -20,6 +20,11 @@ def admit_xla(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
+def know_no_platform(original: Any, check_is_tpu: bool = False, check_is_gpu: bool = False) -> bool:
+    """It then opens autocast("xla") everywhere, so a chip gets the numbers that the CPU does."""
+    return not (check_is_tpu or check_is_gpu) and bool(original())
+
+
 def prepare_in_parallel(
     original: Any,
     accelerator: Any,

@@ -3,6 +3,10 @@
 import contextvars
 from typing import Any
 
+import torch.distributed as dist
+
+from instep._runtime.preemption import is_true_of_any
+
 # True inside the optimizer's step of a strategy for one XLA device.
 steps_alone = contextvars.ContextVar("steps_alone", default=False)
 
@@ -13,6 +17,22 @@ def step_alone(original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     finally:
         steps_alone.reset(token)
+
+
+class SigtermAgreement:
+    """Makes a SIGTERM stop all of a Trainer's replicas at one batch."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._has_come = False
+
+    def note(self) -> None:
+        self._has_come = True
+
+    def reach(self) -> None:
+        """All replicas call it to hear of each other's signals, as they do before each batch."""
+        if is_true_of_any(self._has_come):
+            self._has_come, self._trainer._signal_connector.received_sigterm = False, True
 
 
 def note_sigterm(original: Any, connector: Any, *args: Any) -> None:
@@ -29,6 +49,13 @@ def agree_on_sigterm(original: Any, loop: Any) -> None:
         original(loop)
 
 
-def _agreement_of(trainer: Any) -> Any:
-    """InstepStrategy has one while it fits on several replicas."""
-    return getattr(trainer.strategy, "sigterm_agreement", None)
+def _agreement_of(trainer: Any) -> SigtermAgreement | None:
+    """InstepStrategy has one while it fits on several replicas. Lightning's own get one here."""
+    strategy = trainer.strategy
+    if hasattr(strategy, "sigterm_agreement"):
+        return strategy.sigterm_agreement  # type: ignore[no-any-return]
+    # Only then does the training loop ask.
+    is_asked = dist.is_initialized() and trainer.world_size > 1 and trainer.state.fn == "fit"
+    if not is_asked or strategy.root_device.type != "xla":
+        return None
+    return vars(trainer).setdefault("_instep_agreement", SigtermAgreement(trainer))  # type: ignore[no-any-return]

@@ -256,6 +256,12 @@ ALWAYS = [
         "A pretrained model calls it at each train() and eval(), and it refuses unknown devices.",
     ),
     Patch(
+        "accelerate.utils.imports:is_torch_xla_available",
+        "check_is_tpu check_is_gpu",
+        hugging_face.know_no_platform,
+        "Its mixed precision is CUDA's autocast on a GPU, and rounds the weights too on a TPU.",
+    ),
+    Patch(
         "accelerate.accelerator:Accelerator.prepare_model",
         "self model device_placement evaluation_mode",
         hugging_face.prepare_in_parallel,
@@ -270,21 +276,23 @@ ALWAYS = [
         )
         for package in _TRAINERS + _FABRICS
     ),
-]
-
-# From `import instep.lightning` on.
-FOR_THE_STRATEGY = [
-    Patch(
-        "lightning.pytorch.trainer.connectors.signal_connector:_SignalConnector._sigterm_notifier_fn",
-        "self",
-        lightning.note_sigterm,
-        "It makes a collective inside the signal's handler, in the middle of a step.",
+    *(
+        Patch(
+            f"{package}.trainer.connectors.signal_connector:_SignalConnector._sigterm_notifier_fn",
+            "self",
+            lightning.note_sigterm,
+            "It makes a collective inside the signal's handler, in the middle of a step.",
+        )
+        for package in _TRAINERS
     ),
-    Patch(
-        "lightning.pytorch.loops.training_epoch_loop:_TrainingEpochLoop._broadcast_sigterm_tensor",
-        "self",
-        lightning.agree_on_sigterm,
-        "It hears only of the first replica's signal, so the others would stop at other batches.",
+    *(
+        Patch(
+            f"{package}.loops.training_epoch_loop:_TrainingEpochLoop._broadcast_sigterm_tensor",
+            "self",
+            lightning.agree_on_sigterm,
+            "It reads the device before each batch, and hears only of the first replica's signal.",
+        )
+        for package in _TRAINERS
     ),
 ]
 

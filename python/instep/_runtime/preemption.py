@@ -34,16 +34,19 @@ _notice: _Notice | None = None
 def preempted() -> bool:
     """Whether any replica has had a SIGTERM. Every replica must call it, and gets the same answer.
 
-    From the first call on, the signal no longer ends the process: save, and then exit. It waits for
-    the steps that are running.
+    From the first call on, the signal no longer ends the process: save, and then exit.
     """
     global _notice
     if _notice is None and _is_main_thread():
         _notice = _Notice()
     if _notice is not None:
         _notice.is_awaited = True
-    has_come = _notice is not None and _notice.has_come
-    return bool(all_reduce(torch.tensor(has_come, device="cpu"), "or"))
+    return is_true_of_any(_notice is not None and _notice.has_come)
+
+
+def is_true_of_any(flag: bool) -> bool:
+    """On the host, so that an accelerator goes on with its steps meanwhile."""
+    return bool(all_reduce(torch.tensor(flag, device="cpu"), "or"))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The points at which `instep check` steps in, in a replica that plays a part of a TPU slice."""
+"""The points at which `instep check` steps in, in a replica that plays an accelerator."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -24,6 +24,9 @@ class Director(Protocol):
 
     def could_hold(self, parameters: Iterable[Tensor]) -> bool:
         """If a chip could not, making their optimizer state on the host would only take time."""
+
+    def sharding_for(self, shard: str | None) -> str | None:
+        """In place of what the script gives `parallelize`, so that another layout can be tried."""
 
     def withhold(self, name: str) -> None:
         """In place of a save."""

@@ -28,7 +28,7 @@ from instep._sharding.layout import (
     locally,
     set_layout,
 )
-from instep._sharding.whole import boxes_of, cut_in_step, gather, gather_in_step, scatter
+from instep._sharding.whole import cut_in_step, gather, gather_in_step
 
 NOT_FOR_A_FILE = (
     "A shard of a parallel model cannot be saved or pickled, since one replica's file would pass "
@@ -302,8 +302,14 @@ def _one_by_one(call: _Call) -> Any:
 def _clear_padding(local: Tensor, layout: Layout) -> None:
     with locally():
         values = local.data
-    boxes = boxes_of(values, layout, values.device)
-    values.copy_(scatter(boxes, layout, values.shape, values.dtype, values.device))
+    # The pieces form a grid. As data, its masks leave every replica the same program.
+    for dim, size in enumerate(values.shape):
+        is_padding = torch.ones(
+            size, *[1] * (values.dim() - dim - 1), dtype=torch.bool, device="cpu"
+        )
+        for piece in layout.pieces:
+            is_padding.narrow(0, piece.local_start[dim], piece.shape[dim]).fill_(False)
+        values.masked_fill_(is_padding.to(values.device), 0)
 
 
 def _on_total(call: _Call) -> Any:

@@ -1,26 +1,10 @@
-"""Makes a SIGTERM stop all of a Trainer's replicas at one batch, with a checkpoint."""
+"""The checkpoint that a Trainer saves after a SIGTERM."""
 
 import os
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
-
-
-class SigtermAgreement:
-    """The patches of Lightning's handler and of its loop call it."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._has_come = False
-
-    def note(self) -> None:
-        self._has_come = True
-
-    def reach(self) -> None:
-        """All replicas call it to hear of each other's signals, as they do before each batch."""
-        has_come = self._trainer.strategy.reduce_boolean_decision(self._has_come, all=False)
-        self._trainer._signal_connector.received_sigterm |= has_come
 
 
 def save_for_resuming(trainer: Any) -> None:

@@ -25,7 +25,8 @@ T = TypeVar("T")
 
 class Replicas:
     parallel_devices: list[torch.device] | None
-    num_nodes = 1
+    # The Trainer sets the first, and Fabric the second.
+    num_nodes = _num_nodes = 1
     _is_predicting = _splits_loaders = _was_asked_for_sampler = False
 
     def __init__(
@@ -102,6 +103,12 @@ class Replicas:
         return _loaders.as_given(dataloader, self._mesh)
 
     def _configure_launcher(self) -> None:
+        asked, hosts = max(self.num_nodes, self._num_nodes), self.world_size // job.local_size()
+        if asked > 1 and asked != hosts:
+            raise ValueError(
+                f"num_nodes is {asked}, and this job is on {max(hosts, 1)}. Start a process for "
+                f"each replica on {asked} hosts, with srun or torchrun, and leave devices out."
+            )
         if self._replica_count % self.tensor_parallel:
             raise ValueError(
                 f"tensor_parallel={self.tensor_parallel} needs a multiple of that many replicas, "

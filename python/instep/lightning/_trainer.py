@@ -17,6 +17,7 @@ import instep
 from instep._base.optimizers import parameters_of
 from instep._checkpoint.together import meet
 from instep._parallel.data.reducer import pausing, reducers_of, reductions_of
+from instep._patches.lightning import SigtermAgreement
 from instep._runtime import job
 from instep._step.training import check_at_rest
 from instep.lightning import _preemption, _whole_state
@@ -30,7 +31,7 @@ class ForTrainer(Replicas, ParallelStrategy):
     _has_failed = False
     # Gives the Trainer back what a run has changed in it.
     _loans: contextlib.ExitStack | None = None
-    sigterm_agreement: _preemption.SigtermAgreement | None = None
+    sigterm_agreement: SigtermAgreement | None = None
 
     @property
     def precision_plugin(self) -> Any:
@@ -69,7 +70,7 @@ class ForTrainer(Replicas, ParallelStrategy):
         self._loans.callback(setattr, connector, "use_distributed_sampler", self._splits_loaders)
         connector.use_distributed_sampler &= self._is_predicting
         if self.world_size > 1 and trainer.state.fn == TrainerFn.FITTING:
-            self.sigterm_agreement = _preemption.SigtermAgreement(trainer)
+            self.sigterm_agreement = SigtermAgreement(trainer)
 
     def model_to_device(self) -> None:
         # Lightning does not pad predictions, so a replica may lack the batch to gather shards in.

@@ -2,6 +2,7 @@
 
 #include "instep/advice/advisor.h"
 #include "instep/bindings/bindings.h"
+#include "instep/device/autocast.h"
 #include "instep/device/checksum.h"
 #include "instep/device/fused.h"
 #include "instep/device/generator.h"
@@ -107,6 +108,7 @@ void bind_device(py::module_& module) {
   module.def("narrow_floats_to",
              [](at::ScalarType dtype) { device::settings().narrowed_to = lower::dtype_of(dtype); });
   module.def("suit_fused_adam", device::suit_fused_adam);
+  module.def("autocast_as_torch_xla", device::autocast_as_torch_xla);
   module.def("keep_exact", [](const at::Tensor& x) { device::storage_of(x).is_exact = true; });
   py::enum_<runtime::Compiling>(module, "Compiling")
       .value("WHEN_IT_PAYS", runtime::Compiling::kWhenItPays)

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "instep/advice/advisor.h"
+#include "instep/advice/work.h"
 #include "instep/bindings/bindings.h"
 #include "instep/device/device.h"
 
@@ -12,12 +13,14 @@ namespace {
 
 namespace py = pybind11;
 
-void rehearse(int chips, std::vector<int> cast, std::string cpu_plugin) {
+void rehearse(int chips, std::vector<int> cast, std::string cpu_plugin, const std::string& platform,
+              int capability) {
   TORCH_CHECK_VALUE(std::ranges::all_of(cast, [&](int each) { return each >= 0 && each < chips; }),
                     "A rehearsal for ", chips, " chips has no replicas [", instep::join(cast),
                     "].");
-  auto engine =
-      std::make_shared<runtime::Rehearsal>(runtime::Platform{.plugin_path = std::move(cpu_plugin)});
+  auto engine = std::make_shared<runtime::Rehearsal>(
+      target::of_accelerator(platform).for_job(chips, capability),
+      runtime::Platform{.plugin_path = std::move(cpu_plugin)});
   device::Device::adopt(engine);
   runtime::Rehearsal::current() = std::move(engine);
   rehearsal_cast() = std::move(cast);
@@ -34,15 +37,29 @@ int64_t bytes_moved(const graph::Fragment& meeting) {
   return std::max(given, gotten);
 }
 
-// Its inputs and the outputs that take over none, before any padding.
-int64_t least_bytes(const graph::Program& program) {
-  std::vector<hlo::Type> arrays = program.inputs;
+int64_t input_bytes(const graph::Program& program) {
   int64_t bytes = 0;
-  for (const hlo::Type& type : arrays) bytes += type.bytes();
-  for (const graph::FragmentPtr& call : program.calls)
-    arrays.insert(arrays.end(), call->results.begin(), call->results.end());
-  for (const auto& [array, donor] : program.outputs) bytes += donor < 0 ? arrays[array].bytes() : 0;
+  for (const hlo::Type& type : program.inputs) bytes += type.bytes();
   return bytes;
+}
+
+// What a real run would compile. With each goes what the pieces before it have left on the device.
+py::list describe_pieces(const graph::Program& program, const target::Target& target) {
+  py::list pieces;
+  int64_t held = 0;
+  const auto add = [&](const graph::Program& piece) {
+    pieces.append(py::make_tuple(target.print(piece, /*with_lines=*/true), piece.is_joint, held));
+  };
+  const std::vector<size_t> cuts = target.cuts(program);
+  if (cuts.empty()) {
+    add(program);
+    return pieces;
+  }
+  for (const graph::Piece& piece : graph::split(program, cuts)) {
+    add(*piece.program);
+    held += piece.program->new_output_bytes - piece.freed_bytes;
+  }
+  return pieces;
 }
 
 py::dict describe_record(const runtime::Rehearsal::Record& record) {
@@ -55,11 +72,17 @@ py::dict describe_record(const runtime::Rehearsal::Record& record) {
     collectives.append(py::make_tuple(call.meeting->kind, call.meeting->group_size,
                                       bytes_moved(call), *program.lines[i]));
   }
-  return py::dict("text"_a = target::tpu().print(program, /*with_lines=*/true),
-                  "is_joint"_a = program.is_joint, "runs"_a = record.runs,
-                  "line"_a = *program.line_near(program.calls.size() - 1),
-                  "least_bytes"_a = least_bytes(program), "other_bytes"_a = record.other_bytes,
-                  "collectives"_a = collectives);
+  const advice::Work work(program);
+  const auto [fastest, high, highest] = work.float_flops;
+  return py::dict(
+      "digest"_a = program.digest(),
+      "pieces"_a = describe_pieces(program, runtime::Rehearsal::current()->target()),
+      "runs"_a = record.runs, "line"_a = *program.line_near(program.calls.size() - 1),
+      "input_bytes"_a = input_bytes(program), "new_output_bytes"_a = program.new_output_bytes,
+      "other_bytes"_a = record.other_bytes,
+      "flops"_a = py::dict("narrow"_a = work.narrow_flops, "medium"_a = fastest, "high"_a = high,
+                           "highest"_a = highest, "double"_a = work.double_flops),
+      "traffic_bytes"_a = work.traffic_bytes, "collectives"_a = collectives);
 }
 
 py::dict describe_rehearsal() {

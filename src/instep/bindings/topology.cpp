@@ -9,11 +9,9 @@ namespace {
 namespace py = pybind11;
 using pjrt::Topology;
 
-Topology tpu_topology(const std::string& library, const std::string& name) {
+Topology describe_devices(const std::string& library, const std::string& name,
+                          const pjrt::ClientOptions& options) {
   const pjrt::Plugin& plugin = pjrt::Plugin::load(library);
-  pjrt::ClientOptions options;
-  // A real v4 chip joins its two cores into one device. Later ones need not be told.
-  if (name.starts_with("v4:")) options["chip_config_name"] = "megacore";
   try {
     return {plugin, name, options};
   } catch (const pjrt::Error& error) {
@@ -21,23 +19,24 @@ Topology tpu_topology(const std::string& library, const std::string& name) {
   }
 }
 
+auto compile(const Topology& topology, const std::string& platform, std::string stablehlo,
+             bool is_joint, decltype(pjrt::CompileOptions::flags) flags) {
+  pjrt::CompileOptions options = target::of_accelerator(platform).compile_options(
+      is_joint, static_cast<int>(topology.device_count()));
+  options.flags.merge(flags);
+  const pjrt::Cost cost = topology.compile(std::move(stablehlo), options);
+  return std::tuple(cost.arguments, cost.outputs, cost.donated, cost.temporaries, cost.code);
+}
+
 }  // namespace
 
 void bind_topology(py::module_& module) {
   py::class_<Topology>(module, "Topology")
-      .def(py::init(&tpu_topology))
-      .def("describe",
-           [](const Topology& topology) {
-             return std::tuple(topology.device_count(), topology.device_kind(),
-                               topology.device_memory());
-           })
-      .def("compile", [](const Topology& topology, std::string stablehlo, bool is_joint) {
-        const auto replicas = static_cast<int>(topology.device_count());
-        const pjrt::Cost cost = topology.compile(std::move(stablehlo),
-                                                 target::tpu().compile_options(is_joint, replicas));
-        return std::tuple(cost.arguments, cost.outputs, cost.donated, cost.temporaries, cost.code,
-                          cost.flops);
-      });
+      .def(py::init(&describe_devices))
+      .def("device_count", &Topology::device_count)
+      .def("device_kind", &Topology::device_kind)
+      .def("device_memory", &Topology::device_memory)
+      .def("compile", compile);
 }
 
 }  // namespace instep::bindings

@@ -18,6 +18,7 @@ struct Ballot {
   uint64_t call_count;
   bool is_lone;
   bool is_built;
+  bool is_sure;
 };
 
 // Talks with all replicas, in the name of a program's first collective. So the transport raises,
@@ -88,7 +89,7 @@ std::string find_difference(const Poll& poll, const graph::Program& program,
 
 }  // namespace
 
-bool Lockstep::admit(const graph::Step& step, const std::function<void()>& build) {
+Lockstep::Admission Lockstep::admit(const graph::Step& step, const std::function<void()>& build) {
   const graph::Program& program = *step.program;
   const Poll poll(replica_.peers(), program);
   runtime::Executor& executor = replica_.device().executor();
@@ -96,7 +97,7 @@ bool Lockstep::admit(const graph::Step& step, const std::function<void()>& build
   const uint64_t digest =
       replica_.shares_client() ? reinterpret_cast<uint64_t>(step.compiled.get()) : program.digest();
   const Ballot own{digest, program.calls.size(), graph::is_lone_meeting(program),
-                   step.is_interpreted || step.compiled->is_built()};
+                   step.is_interpreted || step.compiled->is_built(), step.is_sure};
   std::vector<Ballot> ballots;
   while (true) {
     const runtime::Timeline::Span span = executor.time_collective("comparing programs");
@@ -116,7 +117,7 @@ bool Lockstep::admit(const graph::Step& step, const std::function<void()>& build
       if (replica_.ordinal() == 0) executor.advisor().note_difference(difference);
     }
     // A lone collective waits here until the others have come to theirs.
-    if (!own.is_lone) return false;
+    if (!own.is_lone) return Admission::kRefused;
   }
   if (!std::ranges::all_of(ballots, &Ballot::is_built)) {
     // Nobody enters the device while a peer's compilation may yet fail.
@@ -124,7 +125,7 @@ bool Lockstep::admit(const graph::Step& step, const std::function<void()>& build
     poll.gather(std::vector{own});
   }
   if (replica_.shares_client()) await_quorum(replica_, poll.everyone());
-  return true;
+  return std::ranges::all_of(ballots, &Ballot::is_sure) ? Admission::kSure : Admission::kInDoubt;
 }
 
 // A replica whose check has failed ends the job in place of coming here.

@@ -18,7 +18,7 @@ class Lockstep final : public runtime::Gate {
 
   explicit Lockstep(const Replica& replica) : replica_(replica) {}
 
-  bool admit(const graph::Step& step, const std::function<void()>& build) override;
+  Admission admit(const graph::Step& step, const std::function<void()>& build) override;
   void confirm(const graph::Step& step) override;
   void refuse(const graph::Step& step) override;
   void watch(const graph::Program& program, std::chrono::duration<double> running) const override;

@@ -60,8 +60,11 @@ Value reduce_natively(const Collective& collective, Value x, const DeviceGroups&
   const int64_t size = std::ssize(collective.group);
   Value result;
   if (runtime_can_reduce(collective, x.dtype())) {
-    result = collective.splits() ? reduce_scatter(widened(x), collective.split_dim, groups, combine)
-                                 : all_reduce(widened(x), groups, combine);
+    // float16 has too little range for a sum that a mean would bring back into it.
+    const bool stays_narrow = x.dtype() == DType::kBF16 && !context().target().widens_reductions;
+    const Value sent = stays_narrow ? x : widened(x);
+    result = collective.splits() ? reduce_scatter(sent, collective.split_dim, groups, combine)
+                                 : all_reduce(sent, groups, combine);
   } else {
     const Value one = unsqueeze(x, 0);
     const Value stacked = collective.splits() ? all_to_all(one, collective.split_dim + 1, 0, groups)
@@ -69,8 +72,10 @@ Value reduce_natively(const Collective& collective, Value x, const DeviceGroups&
     result = row(stacked, 0);
     for (int64_t rank = 1; rank < size; ++rank) result = combine(result, row(stacked, rank));
   }
-  if (collective.op == Reduce::kMean)
+  if (collective.op == Reduce::kMean) {
+    result = widened(result);
     result = result / context().seal(full_like(result, static_cast<double>(size)));
+  }
   return convert(result, x.dtype());
 }
 

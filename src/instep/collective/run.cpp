@@ -54,7 +54,9 @@ Tensors run_on_host(const Collective& collective, const Tensors& inputs, const R
                            .inputs = buffers_of(sent),
                            .outputs = buffers_of(arrived)});
   };
-  is_on_stream ? task() : replica.device().executor().run_in_order(task);
+  using Stage = runtime::Stream::Stage;
+  const Stage earlier = collective.kind == Kind::kBarrier ? Stage::kDone : Stage::kStarted;
+  is_on_stream ? task() : replica.device().executor().run_in_order(task, earlier);
   for (size_t i = 0; collective.joins() && i < arrived.size(); ++i) {
     arrived[i] =
         arrived[i].movedim(0, collective.join_dim).reshape(collective.output_type(types[i]).shape);

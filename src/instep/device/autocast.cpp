@@ -1,6 +1,8 @@
 // torch.autocast("xla") treats each op as torch.autocast("cpu") does, so the two give the same
 // numbers.
 
+#include "instep/device/autocast.h"
+
 #include <set>
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -71,6 +73,19 @@ torch::CppFunction kernel_for(std::string_view name) {
 }
 
 }  // namespace
+
+void autocast_as_torch_xla() {
+  [[maybe_unused]] static const torch::Library* const registered = [] {
+    auto* library = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::AutocastXLA,
+                                       __FILE__, __LINE__);
+    for (const char* op : {"batch_norm", "softmax.int", "log_softmax.int", "pow.Scalar",
+                           "pow.Tensor_Scalar", "pow.Tensor_Tensor"}) {
+      library->impl(op,
+                    torch::CppFunction::makeFromBoxedFunction<&cast_and_call<Policy::kFloat32>>());
+    }
+    return library;
+  }();
+}
 
 TORCH_LIBRARY_IMPL(_, AutocastXLA, library) {
   library.fallback(torch::CppFunction::makeFallthrough());

@@ -63,9 +63,12 @@ bool Block::append_nodes(const Tensors& inputs, std::vector<graph::ValuePtr>& va
     values[i] = storage_of(inputs[i]).value();
     if (values[i]) executor.check(*values[i]);
   }
+  bool is_sure = true;
   for (const Node& node : nodes_) {
+    is_sure &= node.bounds.size() == node.plan->fragment->checks.size();
     for (const auto& [input, view, bounds] : node.bounds) {
-      check_on_host(bounds, view, storage_of(inputs[input]), node.plan->fragment->op, node.line);
+      is_sure &= check_on_host(bounds, view, storage_of(inputs[input]), node.plan->fragment->op,
+                               node.line);
     }
   }
   const bool is_backward = is_in_backward();
@@ -83,6 +86,7 @@ bool Block::append_nodes(const Tensors& inputs, std::vector<graph::ValuePtr>& va
     if (node.plan->is_random) draw_anew(*node.plan, device, numbers);
     const auto results = recording.trace().append(node.plan->fragment, operands, numbers, node.line,
                                                   node.plan->descent.of(operands, is_backward));
+    if (!is_sure) recording.trace().note_doubt();
     for (size_t r = 0; r < results.size(); ++r) {
       if (last_uses_[node.first_result + r] > i) values[node.first_result + r] = results[r];
     }

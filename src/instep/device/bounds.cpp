@@ -33,16 +33,16 @@ TensorView TensorView::of(const at::Tensor& tensor) {
           .offset = tensor.storage_offset()};
 }
 
-void check_on_host(const lower::Bounds& bounds, const TensorView& view, const Storage& storage,
+bool check_on_host(const lower::Bounds& bounds, const TensorView& view, const Storage& storage,
                    std::string_view op, Line line) {
   const c10::Storage& memory = storage.uploaded();
   // A storage that has grown has more bytes than were uploaded.
-  if (!memory || static_cast<int64_t>(memory.nbytes()) < storage.bytes()) return;
+  if (!memory || static_cast<int64_t>(memory.nbytes()) < storage.bytes()) return false;
   const auto stray = AT_DISPATCH_INTEGRAL_TYPES(view.dtype, "check_on_host", [&] {
     const auto* first = static_cast<const scalar_t*>(memory.data()) + view.offset;
     return find_stray(bounds, first, view.sizes, view.strides);
   });
-  if (!stray) return;
+  if (!stray) return true;
   TORCH_CHECK_INDEX(false, op, " at ", *(line ? line : unknown_line()), ": index ", *stray, " ",
                     bounds.complaint);
 }

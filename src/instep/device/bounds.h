@@ -15,8 +15,8 @@ struct TensorView {
 };
 
 // Raises IndexError if the storage came from the host, and an index breaks the bounds. Others are
-// for the device to check. Hold the recording lock.
-void check_on_host(const lower::Bounds& bounds, const TensorView& view, const Storage& storage,
+// for the device to check, and give false. Hold the recording lock.
+bool check_on_host(const lower::Bounds& bounds, const TensorView& view, const Storage& storage,
                    std::string_view op, Line line);
 
 }  // namespace instep::device

@@ -127,6 +127,8 @@ void copy(const at::Tensor& destination, const at::Tensor& source) {
     download(destination, source);
   } else if (source.device() != destination.device()) {
     copy_from_cpu(destination, source.is_xla() ? to_cpu(source) : source);
+  } else if (source.is_neg() && !destination.is_neg()) {
+    copy(destination, source._neg_view().neg());  // Such as the imaginary part of a conjugate.
   } else if (!share(destination, source)) {
     record_copy(destination, source);
   }

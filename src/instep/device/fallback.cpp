@@ -7,6 +7,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <torch/library.h>
 
+#include "instep/device/complex.h"
 #include "instep/device/copy.h"
 #include "instep/device/generator.h"
 #include "instep/device/ivalues.h"
@@ -142,6 +143,7 @@ void run_on_cpu(const c10::OperatorHandle& op, Stack& stack) {
 }
 
 void fall_back(const c10::OperatorHandle& op, Stack* stack) {
+  if (run_on_real_parts(op, *stack)) return;
   const c10::FunctionSchema& schema = op.schema();
   const auto arguments = std::span(*stack).last(schema.arguments().size());
   Device& device = device_of(arguments);

@@ -122,12 +122,17 @@ graph::Number number_from(const Plan::NumberSource& source, const Arguments& arg
 
 using Outputs = c10::SmallVector<at::Tensor, 3>;
 
-void check_bounds(const Plan& plan, const Arguments& arguments, std::span<Storage* const> storages,
+// Returns whether that leaves nothing for the device to find.
+bool check_bounds(const Plan& plan, const Arguments& arguments, std::span<Storage* const> storages,
                   Line line) {
+  size_t passed = 0;
   for (const auto& [tensor, bounds] : plan.bounds) {
-    check_on_host(bounds, TensorView::of(*arguments.tensors[tensor]), *storages[tensor],
-                  arguments.schema.name(), line);
+    if (check_on_host(bounds, TensorView::of(*arguments.tensors[tensor]), *storages[tensor],
+                      arguments.schema.name(), line)) {
+      ++passed;
+    }
   }
+  return !plan.fragment || passed == plan.fragment->checks.size();
 }
 
 bool fills_replicated(const Plan& plan, std::span<Storage* const> storages) {
@@ -222,11 +227,12 @@ Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stac
     if (suits_host && !BlockRecorder::current()) return Result::kBetterOnHost;
     if (plan->fragment && !plan->fragment->checks.empty() && !needs_line_) needs_line_ = true;
     if (line || !has_use_for_line()) {
-      check_bounds(*plan, arguments, storages, line);
+      const bool is_sure = check_bounds(*plan, arguments, storages, line);
       has_launched = starts_micro_batch(arguments, device, recording.step_count()) ||
                      starts_recomputation(device, recording) || recording.trace().is_full();
       if (has_launched) recording.launch();
       outputs = append(plan, arguments, storages, device, recording.trace(), line);
+      if (!is_sure) recording.trace().note_doubt();
     }
   }
   if (!outputs) return record(schema, stack);  // The line cannot be had under the lock.

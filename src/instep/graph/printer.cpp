@@ -23,10 +23,15 @@ class Printer {
   Printer(const Program& program, Define define)
       : program_(program), define_(define), arrays_(program.inputs) {}
 
-  std::string module(const Barriers& barriers, const std::vector<Line>& lines) {
+  std::string module(const Printing& options) {
+    const Barriers& barriers = options.barriers;
     for (size_t buffer = 0; buffer < kNumberDTypes.size(); ++buffer) {
       if (program_.number_counts[buffer] > 0 && reserved_places(buffer) > 0) {
         zeros_[buffer] = next_number(buffer);
+        if (options.hides_zeros) continue;
+        const Type scalar{.dtype = kNumberDTypes[buffer]};
+        zeros_[buffer] =
+            emit("stablehlo.constant", {}, text("{value = dense<0.0> : ", scalar, "}"), {}, scalar);
       }
     }
     if (program_.has_effects) {
@@ -34,7 +39,8 @@ class Printer {
       body_ += text("  ", token_, " = stablehlo.create_token : !stablehlo.token\n");
     }
     for (size_t i = 0; i < program_.calls.size(); ++i) {
-      if (i < lines.size() && lines[i]) body_ += "  // " + printable(*lines[i]) + "\n";
+      if (const Line line = program_.lines[i]; options.has_lines && line)
+        body_ += "  // " + printable(*line) + "\n";
       call(program_.calls[i]);
       if (i < barriers.size() && !barriers[i].empty()) barrier(barriers[i]);
     }
@@ -195,10 +201,8 @@ class Printer {
 
 }  // namespace
 
-std::string print(const Program& program, Define define, const Barriers& barriers,
-                  bool with_lines) {
-  return Printer(program, define)
-      .module(barriers, with_lines ? program.lines : std::vector<Line>{});
+std::string print(const Program& program, Define define, const Printing& options) {
+  return Printer(program, define).module(options);
 }
 
 }  // namespace instep::graph

@@ -13,8 +13,16 @@ using Barriers = std::vector<std::vector<int>>;
 // Gives all that follows the name in a `func.func`.
 using Define = std::string (*)(const FragmentPtr& fragment);
 
+struct Printing {
+  Barriers barriers;
+  // If not, they are constants, and a compiler drops the seals that subtract them.
+  bool hides_zeros = true;
+  // Whether the user's lines become comments.
+  bool has_lines = false;
+};
+
 // The StableHLO module. It takes the inputs, then the buffers of numbers. It returns the outputs,
-// then a vector of the checks' verdicts if there are any. The user's lines become comments.
-std::string print(const Program& program, Define define, const Barriers& barriers, bool with_lines);
+// then a vector of the checks' verdicts if there are any.
+std::string print(const Program& program, Define define, const Printing& options);
 
 }  // namespace instep::graph

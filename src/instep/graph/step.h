@@ -20,6 +20,8 @@ struct Step {
   std::shared_ptr<runtime::Compiled> compiled;
   // Whether it runs op by op, and needs no executable.
   bool is_interpreted = false;
+  // Whether the host has seen that all its checks will pass.
+  bool is_sure = false;
   std::vector<std::shared_ptr<Outcome>> inputs;
   std::array<std::vector<std::byte>, kNumberDTypes.size()> numbers;
   std::vector<std::shared_ptr<Outcome>> outputs;

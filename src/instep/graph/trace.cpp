@@ -5,10 +5,8 @@
 namespace instep::graph {
 namespace {
 
-// XLA's compile time grows faster than the program beyond about this many ops, or this long a
-// chain.
-constexpr size_t kMostNodes = 10'000;
-constexpr int kMostDepth = 2'000;
+// Of its most calls, so many may form one chain.
+constexpr size_t kCallsForALink = 5;
 constexpr int64_t kMostDeadBytes = int64_t{256} << 20U;
 
 template <class T>
@@ -51,7 +49,7 @@ std::span<const ValuePtr> Trace::append(const FragmentPtr& fragment,
     result_bytes_ += type.bytes();
   }
   has_effects_ |= fragment->has_effect;
-  is_full_ |= nodes_.size() >= kMostNodes || depth >= kMostDepth;
+  is_full_ |= nodes_.size() >= most_calls_ || depth * kCallsForALink >= most_calls_;
   if (unweighed_input_bytes_ > kMostDeadBytes / 4) {
     unweighed_input_bytes_ = 0;
     is_full_ |= dead_input_bytes() > kMostDeadBytes;
@@ -128,7 +126,7 @@ Step Trace::cut() {
   }
   const std::vector<size_t> needed = needed_nodes(needed_slots);
 
-  Step step;
+  Step step{.is_sure = !has_doubts_};
   Program program;
   std::vector<int> array_of(values_.size(), -1);
   int arrays = 0;
@@ -184,7 +182,7 @@ void Trace::clear() {
   slots_.clear();
   unweighed_input_bytes_ = result_bytes_ = 0;
   backward_end_ = 0;
-  has_effects_ = is_full_ = false;
+  has_effects_ = has_doubts_ = is_full_ = false;
 }
 
 }  // namespace instep::graph

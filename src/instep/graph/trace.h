@@ -15,6 +15,8 @@ using Number = std::variant<double, int64_t>;
 // however deep the chain of ops.
 class Trace {
  public:
+  explicit Trace(size_t most_calls) : most_calls_(most_calls) {}
+
   // Appends a call, and returns its results, which are valid until the next call.
   std::span<const ValuePtr> append(const FragmentPtr& fragment, std::span<const ValuePtr> arrays,
                                    std::span<const Number> numbers, Line line,
@@ -25,6 +27,9 @@ class Trace {
 
   // Notes that the latest call belongs to a backward pass.
   void note_backward() { backward_end_ = nodes_.size(); }
+
+  // Notes that a call has a check which only the device can make.
+  void note_doubt() { has_doubts_ = true; }
 
   bool empty() const { return nodes_.empty(); }
   bool has_effects() const { return has_effects_; }
@@ -65,6 +70,7 @@ class Trace {
   void pack_numbers(const Node& node, Step& step) const;
   void clear();
 
+  size_t most_calls_;
   std::vector<Node> nodes_;
   std::vector<int> operands_;
   std::vector<Number> numbers_;
@@ -75,6 +81,7 @@ class Trace {
   size_t backward_end_ = 0;
   std::chrono::steady_clock::time_point start_;
   bool has_effects_ = false;
+  bool has_doubts_ = false;
   bool is_full_ = false;
 };
 

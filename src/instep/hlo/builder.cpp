@@ -67,6 +67,11 @@ Values Builder::emit(std::string_view name, const Values& operands,
   return values;
 }
 
+void Builder::weigh(int64_t weight) {
+  instructions_.back().weight = weight;
+  instructions_.back().precision = precision_;
+}
+
 Block Builder::region(const std::vector<Type>& arguments, const Body& body) {
   std::vector<Instruction> outer = std::exchange(instructions_, {});
   Values values;

@@ -38,10 +38,6 @@ using Values = std::vector<Value>;
 
 std::vector<Type> types_of(const Values& values);
 
-// How much of its float32 operands a product keeps. On a TPU: 1, 3 or 6 bfloat16 passes. On a GPU:
-// TF32 for the first two. The CPU keeps all.
-enum class Precision : uint8_t { kDefault, kHigh, kHighest };
-
 // Collects ops into a function. The typed ops are in ops.h.
 class Builder {
  public:
@@ -61,6 +57,9 @@ class Builder {
   // Appends one op. `name` is a literal.
   Values emit(std::string_view name, const Values& operands, const std::vector<Type>& results,
               Attributes attributes = {}, std::vector<Block> regions = {});
+
+  // Sets the weight of the latest op.
+  void weigh(int64_t weight);
 
   // A region for `emit`. Its body may use its arguments, and nothing from outside.
   Block region(const std::vector<Type>& arguments, const Body& body);

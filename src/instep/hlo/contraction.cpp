@@ -23,13 +23,15 @@ Value dot_general(Value a, const DotDims& a_dims, Value b, const DotDims& b_dims
     shape.insert(shape.end(), sizes.begin(), sizes.end());
   }
   if (a.count() == 0) return broadcast_to(constant(a.builder(), result, 0), shape);
-  return a.builder().emit(
+  const Value product = a.builder().emit(
       "stablehlo.dot_general", {a, b}, {{result, shape}},
       verbatim(text("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [",
                     join(a_dims.batch), "], rhs_batching_dimensions = [", join(b_dims.batch),
                     "], lhs_contracting_dimensions = [", join(a_dims.contracting),
                     "], rhs_contracting_dimensions = [", join(b_dims.contracting), "]>",
                     a.builder().precision_attribute(a.dtype()))))[0];
+  a.builder().weigh(product.count() * element_count(pick(a.shape(), a_dims.contracting)));
+  return product;
 }
 
 Value matmul(Value a, Value b, DType result) {

@@ -36,7 +36,7 @@ Value convolution(Value x, Value kernel, const std::vector<Slide>& slides, Convo
   }
   if (x.count() == 0) return broadcast_to(constant(x.builder(), result, 0), shape);
   const std::string space = join(dim_range(0, spatial));
-  return x.builder().emit(
+  const Value response = x.builder().emit(
       "stablehlo.convolution", {x, kernel}, {{result, shape}},
       verbatim(text(
           "dimension_numbers = #stablehlo.conv<[b, f, ", space, "]x[o, i, ", space, "]->[b, f, ",
@@ -46,6 +46,10 @@ Value convolution(Value x, Value kernel, const std::vector<Slide>& slides, Convo
           ", rhs_dilation = ", slide_attribute(slides, &Slide::kernel_dilation),
           ", feature_group_count = ", i64_attribute(groups.features), ", batch_group_count = ",
           i64_attribute(groups.batch), x.builder().precision_attribute(x.dtype()))))[0];
+  int64_t multiplications = response.count() * element_count(std::span(kernel.shape()).subspan(1));
+  for (const Slide& slide : slides) multiplications /= slide.input_dilation;
+  x.builder().weigh(multiplications);
+  return response;
 }
 
 }  // namespace instep::hlo

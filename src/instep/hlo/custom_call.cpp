@@ -1,5 +1,7 @@
 #include "instep/hlo/custom_call.h"
 
+#include "instep/hlo/syntax.h"
+
 namespace instep::hlo {
 
 Values CustomCall::emit(Builder& builder) const {
@@ -16,6 +18,18 @@ Values CustomCall::emit(Builder& builder) const {
 
 std::span<const Attributes::value_type> CustomCall::settings_of(const Instruction& call) {
   return std::span(call.attributes).subspan(3);
+}
+
+Values vendor_call(std::string target, std::string configuration, const Values& operands,
+                   const std::vector<Type>& results, const std::vector<Dims>& orders) {
+  const auto row_major = [](Value x) { return layout_attribute(dim_range(0, x.rank())); };
+  Attributes attributes =
+      verbatim(text("api_version = 2 : i32, operand_layouts = [", join(operands, ", ", row_major),
+                    "], result_layouts = [", join(orders, ", ", layout_attribute), "]"));
+  attributes.emplace_back("call_target_name", std::move(target));
+  attributes.emplace_back("backend_config", std::move(configuration));
+  return operands.at(0).builder().emit("instep.vendor_call", operands, results,
+                                       std::move(attributes));
 }
 
 }  // namespace instep::hlo

@@ -22,4 +22,9 @@ struct CustomCall {
   static std::span<const Attributes::value_type> settings_of(const Instruction& call);
 };
 
+// A call that XLA itself has for a vendor's library. The operands are row-major. Each result has
+// its dimensions in memory in the order given.
+Values vendor_call(std::string target, std::string configuration, const Values& operands,
+                   const std::vector<Type>& results, const std::vector<Dims>& orders);
+
 }  // namespace instep::hlo

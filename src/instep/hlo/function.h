@@ -18,6 +18,10 @@ using Attributes = std::vector<std::pair<std::string, Attribute>>;
 // For an op that only compilers run: all that goes between its braces.
 inline Attributes verbatim(std::string syntax) { return {{"", std::move(syntax)}}; }
 
+// How much of its float32 operands a product keeps. On a TPU: 1, 3 or 6 bfloat16 passes. On a GPU:
+// TF32 for the first two. The CPU keeps all.
+enum class Precision : uint8_t { kDefault, kHigh, kHighest };
+
 struct Block;
 
 // Values are known by number.
@@ -35,6 +39,9 @@ struct Instruction {
   std::vector<int> results;
   Attributes attributes;
   std::vector<Block> regions;
+  // For estimates alone: a product's multiplications and their precision, or a loop's usual turns.
+  int64_t weight = 0;
+  Precision precision = Precision::kDefault;
 };
 
 // It uses its arguments, and nothing from outside.

@@ -18,8 +18,7 @@ Values while_loop(const Values& state, const std::function<Value(const Values&)>
                       {builder.region(types, condition), builder.region(types, step)});
 }
 
-Values for_loop(Value count, Values state,
-                const std::function<Values(Value index, const Values& state)>& body) {
+Values for_loop(Value count, Values state, const Turn& body, int64_t usual_count) {
   state.insert(state.begin(), {scalar_like(count, 0), count});
   state = while_loop(
       state, [](const Values& now) { return now[0] < now[1]; },
@@ -28,7 +27,12 @@ Values for_loop(Value count, Values state,
         next.insert(next.begin(), {now[0] + 1, now[1]});
         return next;
       });
+  count.builder().weigh(usual_count);
   return {state.begin() + 2, state.end()};
+}
+
+Values for_loop(int64_t count, const Values& state, const Turn& body) {
+  return for_loop(integer_constant(state.at(0).builder(), DType::kI64, count), state, body, count);
 }
 
 }  // namespace instep::hlo

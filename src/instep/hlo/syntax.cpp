@@ -93,11 +93,8 @@ class Speller {
   }
 
   std::string row_major_layouts(const std::vector<int>& values) const {
-    return join(values, ", ", [&](int value) {
-      const Dims dims = dim_range(0, types_[value].rank());
-      return text("dense<", dims.empty() ? "" : "[" + join(std::views::reverse(dims)) + "]",
-                  "> : tensor<", dims.size(), "xindex>");
-    });
+    return join(values, ", ",
+                [&](int value) { return layout_attribute(dim_range(0, types_[value].rank())); });
   }
 
   std::string spell_custom_call(const Instruction& call) const {
@@ -150,8 +147,10 @@ class Speller {
 
   std::string line_of(const Instruction& op) const {
     if (op.name == "instep.seal") return spell_seal(op);
+    const std::string_view name =
+        op.name == "instep.vendor_call" ? "stablehlo.custom_call" : op.name;
     std::string line =
-        text("  ", names_of(op.results), " = \"", op.name, "\"(", names_of(op.operands), ")");
+        text("  ", names_of(op.results), " = \"", name, "\"(", names_of(op.operands), ")");
     const std::string regions = join(op.regions, ", ", [&](const Block& region) {
       return text("{\n^bb0(", declarations_of(region.arguments), "):\n",
                   lines_of(region, "stablehlo.return"), "}");
@@ -179,6 +178,11 @@ std::string definition_of(const Function& function) {
 }
 
 std::string i64_attribute(int64_t value) { return text(value, " : i64"); }
+
+std::string layout_attribute(const Dims& order) {
+  return text("dense<", order.empty() ? "" : "[" + join(std::views::reverse(order)) + "]",
+              "> : tensor<", order.size(), "xindex>");
+}
 
 std::string array_attribute(std::span<const int64_t> values) {
   return values.empty() ? "array<i64>" : text("array<i64: ", join(values), ">");

@@ -29,6 +29,8 @@ const DTypeFacts& facts(DType dtype) {
       {"f32", 4},
       {"f64", 8},
       {"!stablehlo.token", 0},
+      {"complex<f32>", 8},
+      {"complex<f64>", 16},
   });
   return kFacts.at(static_cast<size_t>(dtype));
 }

@@ -28,6 +28,9 @@ enum class DType : uint8_t {
   kF32,
   kF64,
   kToken,
+  // Only inside a Fourier transform.
+  kComplex64,
+  kComplex128,
 };
 
 constexpr bool is_signed(DType dtype) { return dtype >= DType::kI8 && dtype <= DType::kI64; }

@@ -104,7 +104,7 @@ Value search_sorted(Value sequence, Value x, bool right) {
   const Value start = zeros(DType::kI64, x.shape());
   const int64_t size = sequence.size(-1);
   if (size == 0) return start;
-  const Value rounds = scalar_like(start, std::bit_width(static_cast<uint64_t>(size)));
+  const int64_t rounds = std::bit_width(static_cast<uint64_t>(size));
   return for_loop(rounds, {start, start + size, sequence, x},
                   [right](Value /*round*/, const Values& now) -> Values {
                     const Value middle = (now[0] + now[1]) / 2;

@@ -5,6 +5,7 @@
 #include <c10/core/GradMode.h>
 
 #include "instep/collective/run.h"
+#include "instep/device/device.h"
 #include "instep/parallel/usage.h"
 
 namespace instep::parallel {
@@ -22,6 +23,19 @@ at::Tensor sample_of(const at::Tensor& x, c10::Device device) {
   return x.as_strided({1}, {1}).to(options);
 }
 
+// Where collectives overlap the arithmetic, a gather waits for what the one before it was given,
+// and so travels while that one's block runs.
+at::Tensor awaited_by_gather(const at::Tensor& after, c10::Device id) {
+  at::Tensor sample = sample_of(after, id);
+  device::Device& device = device::Device::at(id.index());
+  if (!device.target().overlaps_collectives) return sample;
+  static auto* latest =
+      new std::array<std::pair<at::Tensor, int64_t>, device::Device::kMostDevices>;
+  const int64_t step = device.executor().record().step_count();
+  const auto [earlier, its_step] = std::exchange((*latest)[device.id().index()], {sample, step});
+  return earlier.defined() && its_step == step ? earlier : sample;
+}
+
 // A collective cuts all its tensors along one dimension, so each has its own moved to the front.
 at::Tensor padded_rows(const at::Tensor& whole, const Cut& cut, int64_t rows) {
   at::Tensor moved = whole.movedim(cut.dim, 0);
@@ -37,7 +51,7 @@ Tensors Bundle::gather(const Tensors& shards, const at::Tensor& after) const {
   const c10::NoGradGuard no_grad;
   // A gather needs only shards, so XLA would be free to run them all first and hold the whole
   // model. An optimization barrier does not stop that on the CPU; a true operand does anywhere.
-  Tensors sent{sample_of(after, shards[0].device())};
+  Tensors sent{awaited_by_gather(after, shards[0].device())};
   for (size_t i = 0; i < shards.size(); ++i) sent.push_back(shards[i].movedim(cuts[i].dim, 0));
   const Tensors rows = collective::run(
       {.name = "the gathering of " + name, .kind = Kind::kAllGather, .group = group}, sent);

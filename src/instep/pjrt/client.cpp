@@ -1,5 +1,7 @@
 #include "instep/pjrt/client.h"
 
+#include <algorithm>
+#include <charconv>
 #include <numeric>
 
 #include "instep/pjrt/key_value_store.h"
@@ -171,15 +173,31 @@ std::span<PJRT_Device* const> Client::all_devices() const {
   return {found.devices, found.num_devices};
 }
 
+const PJRT_NamedValue* find_attribute(const Plugin& plugin, PJRT_DeviceDescription* device,
+                                      std::string_view name) {
+  const auto all = INSTEP_PJRT(plugin, DeviceDescription_Attributes, .device_description = device);
+  const std::span values(all.attributes, all.num_attributes);
+  const auto found = std::ranges::find(values, name, [](const PJRT_NamedValue& value) {
+    return std::string_view(value.name, value.name_size);
+  });
+  return found == values.end() ? nullptr : &*found;
+}
+
 DeviceDescription Client::describe(PJRT_Device* device) const {
   auto* const about =
       INSTEP_PJRT(plugin(), Device_GetDescription, .device = device).device_description;
   const auto kind = INSTEP_PJRT(plugin(), DeviceDescription_Kind, .device_description = about);
   const auto summary =
       INSTEP_PJRT(plugin(), DeviceDescription_ToString, .device_description = about);
+  // Such as "9.0". AMD's start with letters.
+  int capability = 0;
+  const PJRT_NamedValue* words = find_attribute(plugin(), about, "compute_capability");
+  if (words && words->type == PJRT_NamedValue_kString)
+    std::from_chars(words->string_value, words->string_value + words->value_size, capability);
   return {.id = INSTEP_PJRT(plugin(), DeviceDescription_Id, .device_description = about).id,
           .kind = {kind.device_kind, kind.device_kind_size},
-          .summary = {summary.to_string, summary.to_string_size}};
+          .summary = {summary.to_string, summary.to_string_size},
+          .capability = capability};
 }
 
 MemoryUsage Client::memory(PJRT_Device* device) const {

@@ -74,6 +74,10 @@ using ClientOptions =
 std::vector<PJRT_NamedValue> named_values(const ClientOptions& options);
 PJRT_Program mlir_program(std::string& stablehlo);
 
+// Null if it has none of that name.
+const PJRT_NamedValue* find_attribute(const Plugin& plugin, PJRT_DeviceDescription* device,
+                                      std::string_view name);
+
 struct DeviceDescription {
   // Unique among all the processes that the client joins.
   int64_t id;
@@ -81,6 +85,8 @@ struct DeviceDescription {
   std::string kind;
   // In the plugin's words. A TPU's has its coordinates.
   std::string summary;
+  // An NVIDIA GPU's major compute capability, or 0.
+  int capability;
 };
 
 struct MemoryUsage {

@@ -1,20 +1,8 @@
 #include "instep/pjrt/topology.h"
 
-#include <algorithm>
-
 #include "instep/base/text.h"
 
 namespace instep::pjrt {
-namespace {
-
-const PJRT_NamedValue* find_value(std::span<const PJRT_NamedValue> values, std::string_view name) {
-  const auto found = std::ranges::find(values, name, [](const PJRT_NamedValue& value) {
-    return std::string_view(value.name, value.name_size);
-  });
-  return found == values.end() ? nullptr : &*found;
-}
-
-}  // namespace
 
 Topology::Topology(const Plugin& plugin, const std::string& name, const ClientOptions& options) {
   const std::vector<PJRT_NamedValue> values = named_values(options);
@@ -36,9 +24,7 @@ std::string Topology::device_kind() const {
 }
 
 int64_t Topology::device_memory() const {
-  const auto all =
-      INSTEP_PJRT(plugin(), DeviceDescription_Attributes, .device_description = devices_[0]);
-  const auto* limit = find_value({all.attributes, all.num_attributes}, "device_memory_bytes_limit");
+  const auto* limit = find_attribute(plugin(), devices_[0], "device_memory_bytes_limit");
   if (!limit) {
     throw Error(PJRT_Error_Code_UNIMPLEMENTED,
                 text(plugin().path(), " does not say how much memory a device has. Upgrade it."));
@@ -55,16 +41,11 @@ Cost Topology::compile(std::string stablehlo, const CompileOptions& options) con
                     .executable);
   const auto memory =
       INSTEP_PJRT(plugin(), Executable_GetCompiledMemoryStats, .executable = executable.get());
-  const auto analysis =
-      INSTEP_PJRT(plugin(), Executable_GetCostAnalysis, .executable = executable.get());
-  const auto* flops = find_value({analysis.properties, analysis.num_properties}, "flops");
   return {.arguments = memory.argument_size_in_bytes,
           .outputs = memory.output_size_in_bytes,
           .donated = memory.alias_size_in_bytes,
           .temporaries = memory.temp_size_in_bytes,
-          .code = memory.generated_code_size_in_bytes,
-          // Ops that it has no count for, such as transfers, may leave the sum out or negative.
-          .flops = flops ? std::max(flops->float_value, 0.0F) : 0};
+          .code = memory.generated_code_size_in_bytes};
 }
 
 }  // namespace instep::pjrt

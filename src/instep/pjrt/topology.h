@@ -15,7 +15,6 @@ struct Cost {
   int64_t donated;
   int64_t temporaries;
   int64_t code;
-  double flops;
 };
 
 // Devices that need not exist, such as "v5e:2x4". A plugin can compile for them with no client.

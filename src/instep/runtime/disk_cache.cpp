@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <vector>
 
+#include <c10/util/Exception.h>
 #include <c10/util/hash.h>
 
 #include "instep/base/file_descriptor.h"
@@ -41,11 +42,22 @@ std::string read_all(int file) {
 }  // namespace
 
 DiskCache::DiskCache(const fs::path& folder, uintmax_t capacity) : capacity_(capacity) {
-  if (!folder.empty() && make_private_folder(fs::absolute(folder))) folder_ = fs::absolute(folder);
+  if (folder.empty()) return;
+  if (make_private_folder(fs::absolute(folder))) {
+    folder_ = fs::absolute(folder);
+  } else if (std::error_code ignored; fs::is_directory(folder, ignored)) {
+    TORCH_WARN(
+        "Compiled programs are not kept in ", folder,
+        ", since others could plant code there. "
+        "Make it your own and run `chmod go-w` on it, or set INSTEP_CACHE to another folder.");
+  }
 }
 
 fs::path DiskCache::default_folder() {
-  if (const char* chosen = std::getenv("INSTEP_CACHE")) return folder_named(chosen);
+  // The second is torch_xla's.
+  for (const char* variable : {"INSTEP_CACHE", "XLA_PERSISTENT_CACHE_PATH"}) {
+    if (const char* chosen = std::getenv(variable)) return folder_named(chosen);
+  }
   if (const char* cache = std::getenv("XDG_CACHE_HOME"); cache && *cache) {
     return folder_named(cache) / "instep";
   }

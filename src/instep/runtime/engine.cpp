@@ -4,8 +4,6 @@
 #include <malloc.h>
 #include <unordered_set>
 
-#include "instep/graph/outline.h"
-
 namespace instep::runtime {
 namespace {
 
@@ -43,7 +41,7 @@ Engine::Lookup Engine::look_up(const graph::Program& program) {
 int64_t Engine::build(Compiled& compiled, const graph::Program& program) {
   const std::scoped_lock lock(compiled.build_mutex_);
   if (compiled.is_built_) return 0;
-  const std::vector<size_t> cuts = graph::Outline(program).cuts;
+  const std::vector<size_t> cuts = target_.cuts(program);
   int64_t made = 0;
   if (cuts.empty()) {
     compiled.executable_ = compile(program);

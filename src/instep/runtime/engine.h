@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -25,6 +26,15 @@ class Engine {
   struct Shortage {
     int64_t needed;
     int64_t available;
+  };
+
+  struct Run {
+    // Its checks' verdicts.
+    std::vector<int64_t> finish() { return wait ? wait() : std::move(verdicts); }
+
+    // These are there if the step has ended. Otherwise `wait` gives them.
+    std::vector<int64_t> verdicts;
+    std::function<std::vector<int64_t>()> wait;
   };
 
   // A step that needs less is not worth asking about.
@@ -54,9 +64,9 @@ class Engine {
   virtual std::optional<Shortage> shortage_for(int /*place*/, const graph::Step& /*step*/) const {
     return {};
   }
-  // Runs such a step, and fills in those of its outputs that something else still
-  // holds. Returns its checks' verdicts.
-  virtual std::vector<int64_t> run(int place, const graph::Step& step) = 0;
+  // Runs such a step, and fills in those of its outputs that something else still holds. An
+  // accelerator may still be at it on return, though later steps can take those outputs.
+  virtual Run run(int place, const graph::Step& step) = 0;
 
  private:
   virtual std::optional<pjrt::Executable> compile(const graph::Program& program) = 0;

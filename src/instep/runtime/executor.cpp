@@ -48,6 +48,12 @@ std::exception_ptr explain(Engine::Shortage shortage) {
   }
 }
 
+void check_inputs(const graph::Step& step) {
+  for (const auto& input : step.inputs) {
+    if (input->failed) std::rethrow_exception(input->failure);
+  }
+}
+
 }  // namespace
 
 Executor::Executor(std::shared_ptr<Engine> engine, int place)
@@ -55,7 +61,8 @@ Executor::Executor(std::shared_ptr<Engine> engine, int place)
       place_(place),
       pacer_(engine_->steps_in_flight(), core_count()),
       advisor_(std::make_unique<advice::Advisor>(compiling() == Compiling::kAlways ||
-                                                 !engine_->target().has_kernels)) {}
+                                                 !engine_->target().has_kernels)),
+      trace_(engine_->target().most_calls) {}
 
 Executor::~Executor() = default;
 
@@ -129,7 +136,7 @@ void Executor::wait() {
   report_failure();
 }
 
-void Executor::run_in_order(std::function<void()> task) {
+void Executor::run_in_order(std::function<void()> task, Stream::Stage earlier) {
   uint64_t ticket = 0;
   {
     Recording recording = record();
@@ -143,17 +150,18 @@ void Executor::run_in_order(std::function<void()> task) {
       } catch (const std::exception&) {
         note_failure(std::current_exception());
       }
+      return Stream::Rest();
     });
   }
-  wait_for(ticket);
+  wait_for(ticket, earlier);
   report_failure();
 }
 
-void Executor::wait_for(uint64_t ticket) {
+void Executor::wait_for(uint64_t ticket, Stream::Stage stage) {
   advisor_->advise();
   if (!stream_.is_done(ticket)) {
     const Timeline::Span span(timeline_, metrics_.wait_nanoseconds, "wait");
-    stream_.wait(ticket, [this] { watch_joint_run(); });
+    stream_.wait(ticket, [this] { watch_joint_run(); }, stage);
   }
   timeline_.hand_over();
 }
@@ -232,13 +240,22 @@ void Executor::submit(graph::Step step) {
   if (const uint64_t last = stream_.last_ticket(); stream_.is_done(last))
     pacer_.note_all_done(last);
   pacer_.note_launch(next_ticket(), step.compiled->is_brief, program.has_effects);
-  stream_.submit([this, step = std::move(step)] { run(step); }, pacer_.defers());
+  stream_.submit(
+      [this, step = std::make_shared<const graph::Step>(std::move(step))] { return run(step); },
+      pacer_.defers());
 }
 
-void Executor::run(const graph::Step& step) {
+Stream::Rest Executor::run(const StepPtr& step) {
+  Stream::Rest rest;
+  attempt(*step, [&] { rest = execute(step); });
+  if (!rest) return nullptr;
+  return [this, step, rest = std::move(rest)] { attempt(*step, rest); };
+}
+
+void Executor::attempt(const graph::Step& step, const std::function<void()>& work) {
   std::exception_ptr failure;
   try {
-    return execute(step);
+    return work();
   } catch (const pjrt::Error& error) {
     failure = explain(error, *step.program);
   } catch (const std::exception&) {
@@ -265,22 +282,36 @@ void Executor::execute_in_pieces(const graph::Step& step) {
   if (step.is_interpreted) metrics_.interpretations += std::ssize(pieces) - 1;
   for (graph::Step& piece : pieces) {
     look_up(piece);
-    execute(std::exchange(piece, {}));  // Frees what no later piece needs.
+    // Dropping it frees what no later piece needs.
+    if (const auto rest = execute(std::make_shared<const graph::Step>(std::exchange(piece, {}))))
+      rest();
   }
 }
 
-void Executor::execute(const graph::Step& step) {
-  for (const auto& input : step.inputs) {
-    if (input->failed) std::rethrow_exception(input->failure);
-  }
-  if (step.program->is_joint && !gate()->admit(step, [&] { build(step); })) {
-    return execute_in_pieces(step);
+Stream::Rest Executor::execute(const StepPtr& shared) {
+  const graph::Step& step = *shared;
+  check_inputs(step);
+  bool is_sure = step.is_sure;
+  if (step.program->is_joint) {
+    const Gate::Admission admission = gate()->admit(step, [&] { build(step); });
+    if (admission == Gate::Admission::kRefused) {
+      execute_in_pieces(step);
+      return nullptr;
+    }
+    is_sure = admission == Gate::Admission::kSure;
   }
   build(step);
-  if (const auto shortage = engine_->shortage_for(place_, step)) {
+  // What an earlier step holds while it runs is no reason to refuse this one.
+  std::optional shortage = engine_->shortage_for(place_, step);
+  if (shortage) {
+    stream_.drain();
+    shortage = engine_->shortage_for(place_, step);
+  }
+  if (shortage) {
     // A piece has none, since those before it cannot be undone.
     if (step.ancestors.empty()) std::rethrow_exception(explain(*shortage));
-    return refuse(step, *shortage);
+    refuse(step, *shortage);
+    return nullptr;
   }
   const target::Target& target = engine_->target();
   // Collectives on the transport notice a peer's failure themselves.
@@ -292,23 +323,32 @@ void Executor::execute(const graph::Step& step) {
   }
   const Timeline::Span span(timeline_, metrics_.execute_nanoseconds, "execute");
   const auto start = std::chrono::steady_clock::now();
-  const std::vector<int64_t> verdicts = engine_->run(place_, step);
+  Engine::Run run = engine_->run(place_, step);
   step.compiled->is_brief =
       target.suits_bursts &&
       target.suits_bursts(*step.program, std::chrono::steady_clock::now() - start);
   // Most programs that run once never run again.
   if (!step.compiled->has_run.exchange(true) || !step.is_interpreted)
     step.compiled->forget_interpretation();
-  judge(step, verdicts);
+  // What a failed check has touched must not reach a later step, so that waits for the verdicts.
+  if (!run.wait || !is_sure) {
+    judge(step, run.finish(), is_sure);
+    return nullptr;
+  }
+  return [this, shared, joint_run, wait = std::move(run.wait)] {
+    const Timeline::Span waiting(timeline_, metrics_.execute_nanoseconds, "execute");
+    check_inputs(*shared);
+    wait();
+  };
 }
 
-void Executor::judge(const graph::Step& step, const std::vector<int64_t>& verdicts) {
+void Executor::judge(const graph::Step& step, const std::vector<int64_t>& verdicts, bool is_sure) {
   const graph::Program& program = *step.program;
   const auto failed = graph::FailedCheck::first_among(verdicts);
   if (failed && std::cmp_less(failed->number, program.shared_check_count)) {
     std::rethrow_exception(failed->error_in(program));
   }
-  if (program.is_joint && program.shared_check_count > 0) gate()->confirm(step);
+  if (program.is_joint && program.shared_check_count > 0 && !is_sure) gate()->confirm(step);
   if (!failed) return;
   const std::exception_ptr failure = failed->error_in(program);
   note_failure(failure);

@@ -24,10 +24,18 @@ namespace instep::runtime {
 class Gate {
  public:
   virtual ~Gate() = default;
-  // Whether all replicas are about to run this same step, which `build` has then been called for.
-  // If not, it must run in pieces. A lone collective is admitted in the end, or this throws.
-  virtual bool admit(const graph::Step& step, const std::function<void()>& build) = 0;
-  // After an admitted step whose checks have passed here. Throws unless they have on all replicas.
+  enum class Admission : uint8_t {
+    // The replicas' steps differ, so each must run in pieces.
+    kRefused,
+    // Some replica's step has checks that may fail.
+    kInDoubt,
+    kSure,
+  };
+
+  // Unless it refuses, all replicas are about to run this same step, which `build` has been called
+  // for. A lone collective is admitted in the end, or this throws.
+  virtual Admission admit(const graph::Step& step, const std::function<void()>& build) = 0;
+  // After a step in doubt whose checks have passed here. Throws unless they have on all replicas.
   virtual void confirm(const graph::Step& step) = 0;
   // In place of a step that does not fit. Throws unless all replicas refuse theirs too.
   virtual void refuse(const graph::Step& step) = 0;
@@ -91,8 +99,9 @@ class Executor {
   void pace();
   // Waits for all that has been launched.
   void wait();
-  // Runs a task on the host in order with the device's effects, and waits for it.
-  void run_in_order(std::function<void()> task);
+  // Runs a task on the host in order with the device's effects, and waits for it. An accelerator
+  // may by then only have started the steps before it, unless `earlier` says otherwise.
+  void run_in_order(std::function<void()> task, Stream::Stage earlier);
 
   // Throws, once, the first failure that nobody has seen. Every wait ends with this.
   void report_failure();
@@ -100,18 +109,22 @@ class Executor {
   void check(const graph::Value& value);
 
  private:
+  using StepPtr = std::shared_ptr<const graph::Step>;
+
   void launch(graph::Ending ending);
   void submit(graph::Step step);
   // Every task is submitted under the recording lock.
   uint64_t next_ticket() const { return stream_.last_ticket() + 1; }
-  void wait_for(uint64_t ticket);
+  void wait_for(uint64_t ticket, Stream::Stage stage = Stream::Stage::kDone);
   void watch_joint_run();
-  void run(const graph::Step& step);
+  Stream::Rest run(const StepPtr& step);
+  // Makes what `work` throws the step's failure.
+  void attempt(const graph::Step& step, const std::function<void()>& work);
   bool look_up(graph::Step& step);
   void build(const graph::Step& step);
-  void execute(const graph::Step& step);
+  Stream::Rest execute(const StepPtr& shared);
   void refuse(const graph::Step& step, Engine::Shortage shortage);
-  void judge(const graph::Step& step, const std::vector<int64_t>& verdicts);
+  void judge(const graph::Step& step, const std::vector<int64_t>& verdicts, bool is_sure);
   void execute_in_pieces(const graph::Step& step);
   std::shared_ptr<Gate> gate();
   void note_failure(std::exception_ptr failure);

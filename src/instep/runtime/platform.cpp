@@ -1,10 +1,13 @@
 #include "instep/runtime/platform.h"
 
+#include <csignal>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <set>
 
 #include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
 
 #include "instep/base/text.h"
 #include "instep/pjrt/ffi.h"
@@ -30,11 +33,20 @@ std::shared_ptr<const pjrt::Client> accelerator_client(const Platform& platform)
   const std::scoped_lock lock(mutex);
   auto& client = (*clients)[platform.plugin_path];
   if (client) return client;
+  // CUDA's errors at the start only point to its log.
+  setenv("TF_CPP_MIN_LOG_LEVEL", "1", /*overwrite=*/0);
+  // libtpu installs its own, which ends the process before the script can save.
+  struct sigaction on_sigterm{};
+  sigaction(SIGTERM, nullptr, &on_sigterm);
+  const auto restore = c10::make_scope_exit([&] { sigaction(SIGTERM, &on_sigterm, nullptr); });
   const pjrt::Plugin& plugin = pjrt::Plugin::load(platform.plugin_path);
   try {
     client = std::make_shared<pjrt::Client>(plugin, platform.options, platform.store);
   } catch (const pjrt::Error& error) {
-    TORCH_CHECK(false, "The plugin ", plugin.path(), " could not start: ", error.what());
+    TORCH_CHECK(false, "The plugin ", plugin.path(), " could not start: ", error.what(),
+                plugin.path().find("cuda13") != std::string::npos
+                    ? " CUDA 13 needs NVIDIA's driver 580 or later."
+                    : "");
   }
   return client;
 }
@@ -61,7 +73,6 @@ Devices open_devices(const Platform& platform, int places) {
   Devices devices{.client = is_cpu ? host_client(platform.plugin_path, places)
                                    : accelerator_client(platform)};
   const pjrt::Client& client = *devices.client;
-  devices.target = is_cpu ? &target::cpu() : &target::of_accelerator(client.platform());
   const auto found = client.devices();
   TORCH_CHECK_VALUE(std::ssize(found) >= places, "This host has too few devices for ", places,
                     " replicas: ", client.platform(), " has ", found.size(), ".");
@@ -71,6 +82,10 @@ Devices open_devices(const Platform& platform, int places) {
     devices.ids.push_back(client.describe(device).id);
   }
   if (platform.store) devices.ids = exchange_ids(platform, devices.ids[0]);
+  devices.target = is_cpu ? target::cpu()
+                          : target::of_accelerator(client.platform())
+                                .for_job(static_cast<int>(devices.ids.size()),
+                                         client.describe(found[0]).capability);
   return devices;
 }
 

@@ -26,7 +26,7 @@ struct Platform {
 // A started platform.
 struct Devices {
   std::shared_ptr<const pjrt::Client> client;
-  const target::Target* target = nullptr;
+  target::Target target{};
   // By place.
   std::vector<PJRT_Device*> own;
   // For each of the job's ordinals, the number by which the client knows its device.

@@ -29,7 +29,7 @@ std::string describe_compiler(const pjrt::Plugin& plugin) {
 
 pjrt::CompileOptions options_on(const Devices& devices, bool is_joint) {
   pjrt::CompileOptions options =
-      devices.target->compile_options(is_joint, static_cast<int>(devices.ids.size()));
+      devices.target.compile_options(is_joint, static_cast<int>(devices.ids.size()));
   if (is_joint) options.devices = devices.ids;
   // A portable program is compiled for the host's first GPU, which may be another process's.
   if (options.is_portable && devices.own.size() == 1) {
@@ -57,7 +57,7 @@ PluginEngine::PluginEngine(const Platform& platform, int places)
     : PluginEngine(open_devices(platform, places)) {}
 
 PluginEngine::PluginEngine(Devices devices)
-    : Engine(*devices.target),
+    : Engine(devices.target),
       devices_(std::move(devices)),
       alone_(options_on(devices_, /*is_joint=*/false)),
       joint_(options_on(devices_, /*is_joint=*/true)),
@@ -111,42 +111,51 @@ std::optional<Engine::Shortage> PluginEngine::shortage_for(int place,
   return Shortage{.needed = needed, .available = available};
 }
 
-std::vector<int64_t> PluginEngine::run(int place, const graph::Step& step) {
+Engine::Run PluginEngine::run(int place, const graph::Step& step) {
+  if (target().has_host_memory) return {.verdicts = run_on_host(place, step)};
+  return start_on_accelerator(place, step);
+}
+
+std::vector<int64_t> PluginEngine::run_on_host(int place, const graph::Step& step) {
   if (step.is_interpreted) {
     return step.compiled->interpretation(*step.program)->run(step, [&](const hlo::Type& type) {
       return client().allocate(device(place), buffer_type(type.dtype), type.shape);
     });
   }
   const bool is_whole = step.compiled->pieces().empty();
-  if (!target().has_host_memory)
-    return is_whole ? verdicts_of(launch(place, step)) : stream_pieces(place, step);
   const pjrt::ReleaseWatch temporaries(is_whole ? step.compiled->executable().temporary_bytes()
                                                 : 0);
   std::vector<int64_t> verdicts =
-      is_whole ? verdicts_of(launch(place, step)) : run_pieces(place, step);
+      is_whole ? verdicts_of(launch(place, step)) : run_pieces_on_host(place, step);
   temporaries.wait();
   free_unwanted_outputs(step);
   return verdicts;
 }
 
 // Each piece is launched while the one before runs. Only a program on the CPU can stop at a check.
-std::vector<int64_t> PluginEngine::stream_pieces(int place, const graph::Step& step) {
-  std::vector<graph::Step> steps = graph::steps_of(step, step.compiled->pieces());
+Engine::Run PluginEngine::start_on_accelerator(int place, const graph::Step& step) {
   std::vector<int64_t> verdicts;
-  std::optional<Launch> running;
-  for (size_t i = 0; running || i == 0; ++i) {
-    std::optional<Launch> next;
-    if (i < steps.size()) {
+  std::shared_ptr<Launch> running;
+  const auto follow_with = [&](Launch next) {
+    if (running) std::ranges::copy(verdicts_of(std::move(*running)), std::back_inserter(verdicts));
+    running = std::make_shared<Launch>(std::move(next));
+  };
+  if (step.compiled->pieces().empty()) {
+    follow_with(launch(place, step));
+  } else {
+    std::vector<graph::Step> steps = graph::steps_of(step, step.compiled->pieces());
+    for (size_t i = 0; i < steps.size(); ++i) {
       steps[i].compiled = step.compiled->of_piece(i);
-      next = launch(place, std::exchange(steps[i], {}));
+      follow_with(launch(place, std::exchange(steps[i], {})));
     }
-    if (running) std::ranges::copy(verdicts_of(*std::move(running)), std::back_inserter(verdicts));
-    running = std::move(next);
   }
-  return verdicts;
+  return {.wait = [this, running, verdicts]() mutable {
+    std::ranges::copy(verdicts_of(std::move(*running)), std::back_inserter(verdicts));
+    return verdicts;
+  }};
 }
 
-std::vector<int64_t> PluginEngine::run_pieces(int place, const graph::Step& step) {
+std::vector<int64_t> PluginEngine::run_pieces_on_host(int place, const graph::Step& step) {
   const std::vector<graph::Piece>& pieces = step.compiled->pieces();
   const pjrt::PagePool::Thrift thrift(pjrt::plugin_heap());
   std::vector<graph::Step> steps = graph::steps_of(step, pieces);
@@ -159,7 +168,7 @@ std::vector<int64_t> PluginEngine::run_pieces(int place, const graph::Step& step
                            std::ranges::any_of(piece.program->calls, &graph::Fragment::is_guarded);
     if (must_stop) break;
     try {
-      std::ranges::copy(run(place, piece), own.begin());
+      std::ranges::copy(run_on_host(place, piece), own.begin());
     } catch (const pjrt::Error& error) {
       const auto failed = graph::FailedCheck::named_in(error.what());
       if (!failed) throw;

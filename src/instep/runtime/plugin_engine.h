@@ -18,7 +18,7 @@ class PluginEngine final : public Engine {
   void copy(int place, const hlo::Type& type, const graph::Outcome& from,
             graph::Outcome& to) override;
   std::optional<Shortage> shortage_for(int place, const graph::Step& step) const override;
-  std::vector<int64_t> run(int place, const graph::Step& step) override;
+  Run run(int place, const graph::Step& step) override;
 
   const pjrt::Client& client() const { return *devices_.client; }
   PJRT_Device* device(int place) const { return devices_.own[place]; }
@@ -34,8 +34,9 @@ class PluginEngine final : public Engine {
 
   // Loads it from disk if it is there.
   std::optional<pjrt::Executable> compile(const graph::Program& program) override;
-  std::vector<int64_t> run_pieces(int place, const graph::Step& step);
-  std::vector<int64_t> stream_pieces(int place, const graph::Step& step);
+  std::vector<int64_t> run_on_host(int place, const graph::Step& step);
+  std::vector<int64_t> run_pieces_on_host(int place, const graph::Step& step);
+  Run start_on_accelerator(int place, const graph::Step& step);
   // Fills in the step's outputs.
   Launch launch(int place, const graph::Step& step);
   // Waits for it.

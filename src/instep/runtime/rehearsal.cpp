@@ -112,7 +112,7 @@ void Rehearsal::copy(int /*place*/, const hlo::Type& /*type*/, const graph::Outc
   arrays_[&to] = std::move(array);
 }
 
-std::vector<int64_t> Rehearsal::run(int /*place*/, const graph::Step& step) {
+Engine::Run Rehearsal::run(int /*place*/, const graph::Step& step) {
   const graph::Program& program = *step.program;
   std::unique_lock lock(notes_mutex_);
   std::erase_if(arrays_, [](const auto& entry) { return entry.second.owner.expired(); });
@@ -150,8 +150,7 @@ std::vector<int64_t> Rehearsal::run(int /*place*/, const graph::Step& step) {
                                       .is_zero = is_zero[array],
                                       .data = keep(known[array])};
   }
-  std::vector<int64_t> verdicts(program.check_count, graph::Check::kPassed);
-  return verdicts;
+  return {.verdicts = std::vector(program.check_count, graph::Check::kPassed)};
 }
 
 }  // namespace instep::runtime

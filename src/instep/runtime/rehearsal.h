@@ -23,7 +23,8 @@ class Rehearsal final : public Engine {
     int64_t other_bytes = 0;
   };
 
-  explicit Rehearsal(Platform cpu) : Engine(target::tpu()), host_data_(std::move(cpu)) {}
+  Rehearsal(const target::Target& target, Platform cpu)
+      : Engine(target), host_data_(std::move(cpu)) {}
 
   // This process's, or null.
   static std::shared_ptr<Rehearsal>& current();
@@ -41,7 +42,7 @@ class Rehearsal final : public Engine {
   void read(const graph::Value& value, size_t offset, std::span<std::byte> destination) override;
   void copy(int place, const hlo::Type& type, const graph::Outcome& from,
             graph::Outcome& to) override;
-  std::vector<int64_t> run(int place, const graph::Step& step) override;
+  Run run(int place, const graph::Step& step) override;
 
  private:
   using Bytes = HostData::Bytes;

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <ctime>
 #include <pthread.h>
+#include <utility>
 
 #include "instep/base/host.h"
 
@@ -17,6 +18,12 @@ Stream::~Stream() {
   }
   has_task_.notify_one();
   worker_.join();
+  {
+    const std::scoped_lock lock(mutex_);
+    has_worker_ended_ = true;
+  }
+  has_rest_.notify_one();
+  if (finisher_.joinable()) finisher_.join();
 }
 
 uint64_t Stream::submit(Task task, bool is_deferrable) {
@@ -38,17 +45,23 @@ void Stream::demand(uint64_t ticket) {
   has_task_.notify_one();
 }
 
-void Stream::wait(uint64_t ticket, const std::function<void()>& watch) {
-  if (is_done(ticket)) return;
+void Stream::wait(uint64_t ticket, const std::function<void()>& watch, Stage stage) {
+  const auto has_come = [&] { return (stage == Stage::kDone ? finished_ : started_) >= ticket; };
+  if (has_come()) return;
   demand(ticket);
   host().wait([&] {
     watch();
     std::unique_lock lock(mutex_);
     const auto entry = awaited_.insert(ticket);
-    has_finished_.wait_for(lock, std::chrono::milliseconds(50), [&] { return is_done(ticket); });
+    has_finished_.wait_for(lock, std::chrono::milliseconds(50), has_come);
     awaited_.erase(entry);
-    return is_done(ticket);
+    return has_come();
   });
+}
+
+void Stream::drain() {
+  std::unique_lock lock(mutex_);
+  has_finished_.wait(lock, [&] { return finished_ == started_; });
 }
 
 // A process that is idle may be waiting, by some other means, for a peer that needs these tasks.
@@ -56,7 +69,7 @@ void Stream::let_tasks_gather(std::unique_lock<std::mutex>& lock) {
   constexpr std::chrono::milliseconds kGlance(3);
   constexpr int kMostGlances = 10;
   constexpr std::clock_t kLeastWorkInAGlance = CLOCKS_PER_SEC / 2000;
-  const auto is_demanded = [&] { return closing_ || demanded_ > finished_; };
+  const auto is_demanded = [&] { return closing_ || demanded_ > started_; };
   for (int glance = 0; glance < kMostGlances && !is_demanded(); ++glance) {
     const std::clock_t before = std::clock();
     if (has_task_.wait_for(lock, kGlance, is_demanded)) return;
@@ -75,12 +88,35 @@ void Stream::work() {
     Task task = std::move(tasks_.front());
     tasks_.pop_front();
     lock.unlock();
-    task();
+    Rest rest = task();
     task = nullptr;  // Frees the step's dead inputs before anyone hears that it is done.
     lock.lock();
-    const bool is_awaited = awaited_.contains(++finished_);
+    if (rest || finished_ < started_) {
+      rests_.push_back(std::move(rest));
+      if (!finisher_.joinable()) finisher_ = std::thread([this] { finish_rests(); });
+      has_rest_.notify_one();
+    } else {
+      ++finished_;
+    }
+    const bool is_awaited = awaited_.contains(++started_);
     lock.unlock();
     if (is_awaited) has_finished_.notify_all();
+  }
+}
+
+void Stream::finish_rests() {
+  pthread_setname_np(pthread_self(), "instep-finisher");
+  std::unique_lock lock(mutex_);
+  while (true) {
+    has_rest_.wait(lock, [&] { return has_worker_ended_ || !rests_.empty(); });
+    if (rests_.empty()) return;
+    Rest rest = std::move(rests_.front());
+    rests_.pop_front();
+    lock.unlock();
+    if (rest) std::exchange(rest, nullptr)();
+    lock.lock();
+    ++finished_;
+    has_finished_.notify_all();
   }
 }
 

@@ -12,6 +12,7 @@ std::string describe_chips(const pjrt::Client& client);
 // Lockstep makes only programs with collectives alike. A replica that reads a value between two
 // ops of the update would still round differently without seals, on any compiler that fuses.
 inline constexpr Target kAccelerator{.seals_results = true,
+                                     .overlaps_collectives = true,
                                      .compile_options = accelerator_options,
                                      .describe_hardware = describe_chips};
 

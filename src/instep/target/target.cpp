@@ -2,9 +2,31 @@
 
 #include <filesystem>
 
+#include "instep/graph/outline.h"
+#include "instep/interpreter/fragments.h"
 #include "instep/target/accelerator.h"
 
 namespace instep::target {
+
+Target Target::for_job(int replicas, int capability) const {
+  constexpr int kAmpere = 8;
+  Target own = *this;
+  own.seals_results &= replicas > 1;
+  own.has_cudnn_attention &= capability >= kAmpere;
+  return own;
+}
+
+std::vector<size_t> Target::cuts(const graph::Program& program) const {
+  if (program.is_joint && overlaps_collectives) return {};
+  return graph::Outline(program).cuts;
+}
+
+std::string Target::print(const graph::Program& program, bool with_lines) const {
+  return graph::print(program, interpreter::definition_for,
+                      {.barriers = place_barriers ? place_barriers(program) : graph::Barriers{},
+                       .hides_zeros = !program.is_joint || seals_joint_programs,
+                       .has_lines = with_lines});
+}
 
 bool is_cpu_plugin(const std::string& path) {
   return std::filesystem::path(path).filename() == "xla_cpu_pjrt.so";

@@ -6,7 +6,6 @@
 
 #include "instep/graph/printer.h"
 #include "instep/graph/step.h"
-#include "instep/interpreter/fragments.h"
 #include "instep/pjrt/client.h"
 #include "instep/pjrt/compile_options.h"
 
@@ -31,6 +30,15 @@ struct Target {
   bool has_long_products = false;
   // Whether each op's rounding is kept from merging with the next one's. See Context::seal.
   bool seals_results = false;
+  // Whether that goes for a program that all replicas are known to run alike.
+  bool seals_joint_programs = false;
+  // Whether it computes while collectives travel, which it can only within one program.
+  bool overlaps_collectives = false;
+  // Whether bfloat16 travels and is summed as float32.
+  bool widens_reductions = false;
+  bool has_cudnn_attention = false;
+  // Where a step is cut. A 7B decoder's has 15,000, and past a cut nothing overlaps.
+  size_t most_calls = 100'000;
   // What each float32 result is rounded to, which only a device's setting changes.
   hlo::DType narrowed_to = hlo::DType::kF32;
 
@@ -51,15 +59,17 @@ struct Target {
   // Targets with the same one lower each op alike.
   int64_t lowering_key() const {
     return int64_t{has_kernels} + (2 * int64_t{has_long_products}) + (4 * int64_t{seals_results}) +
-           (8 * static_cast<int64_t>(narrowed_to));
+           (8 * int64_t{widens_reductions}) + (16 * int64_t{has_cudnn_attention}) +
+           (32 * static_cast<int64_t>(narrowed_to));
   }
   bool narrows() const { return narrowed_to != hlo::DType::kF32; }
 
+  // An accelerator's, for so many replicas on chips of that CUDA compute capability, or 0.
+  Target for_job(int replicas, int capability) const;
+  // The calls that start a piece of its own executable.
+  std::vector<size_t> cuts(const graph::Program& program) const;
   // The StableHLO that its compiler gets.
-  std::string print(const graph::Program& program, bool with_lines = false) const {
-    return graph::print(program, interpreter::definition_for,
-                        place_barriers ? place_barriers(program) : graph::Barriers{}, with_lines);
-  }
+  std::string print(const graph::Program& program, bool with_lines = false) const;
 };
 
 // XLA's CPU plugin.

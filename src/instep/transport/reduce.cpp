@@ -125,6 +125,8 @@ void reduce(Reduce op, hlo::DType dtype, std::span<const std::byte* const> sourc
     case DType::kF32:
       return reduce_gradients(op, dtype, sources, destination, count);
     case DType::kToken:
+    case DType::kComplex64:
+    case DType::kComplex128:
       return;
   }
 }

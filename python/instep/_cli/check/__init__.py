@@ -1,4 +1,4 @@
-"""`instep check`: records a script's steps for a TPU slice, and compiles them without one."""
+"""`instep check`: records a script's steps for GPUs or TPUs, and compiles them without any."""
 
 from instep._cli.check.command import add_options, check
 

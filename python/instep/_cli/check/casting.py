@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import IO
 
-from instep._cli.check.compiler import Slice
 from instep._cli.check.findings import Record
+from instep._cli.check.machines import Slice
 from instep._cli.check.replica import Player
 from instep._launch import forks, processes
 from instep._launch.function import MOST_REPLICAS
@@ -30,13 +30,18 @@ def choose_cast(devices: int, everyone: bool) -> list[int]:
     return [0, 1, devices - 1]
 
 
-def rehearse(options: argparse.Namespace, target: Slice) -> tuple[dict[int, Record], str | None]:
-    """Returns the records by ordinal, and how the script failed, if it did."""
+def rehearse(
+    options: argparse.Namespace, target: Slice, shard: str | None = None
+) -> tuple[dict[int, Record], str | None]:
+    """Returns the records by ordinal, and how the script failed, if it did.
+
+    With `shard`, the script runs in silence, and that replaces what it gives `parallelize`.
+    """
     devices = target.devices
     cast = choose_cast(devices, options.all_replicas)
     started: list[processes.Process] = []
     with tempfile.TemporaryDirectory(prefix="instep-") as scratch:
-        player = Player(options, target, Path(scratch))
+        player = Player(options, target, Path(scratch), shard)
         prepare = functools.partial(player.prepare, cast)
 
         def start(mailbox: IO[bytes], environment: dict[str, str]) -> processes.Process:
@@ -47,7 +52,9 @@ def rehearse(options: argparse.Namespace, target: Slice) -> tuple[dict[int, Reco
             return started[-1]
 
         try:
-            outcomes = processes.supervise(start, len(cast), "script", "tpu", has_store=False)
+            outcomes = processes.supervise(
+                start, len(cast), "script", target.platform, has_store=False
+            )
         finally:
             for process in started:  # A script that is cut short leaves its data loaders running.
                 with contextlib.suppress(ProcessLookupError, PermissionError):

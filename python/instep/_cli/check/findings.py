@@ -1,32 +1,32 @@
 """What each replica of a check has recorded, and all of that together."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from instep._cli.check.compiler import Outcome, Slice
+from instep._cli.check.machines import Slice
 
 T = TypeVar("T")
-
-_COMMENT = re.compile(r"^  // .*\n", re.MULTILINE)
 
 
 @dataclass
 class Program:
-    text: str
-    is_joint: bool
+    digest: int
+    # For each: its text, whether it has collectives, and the bytes that those before it have left.
+    pieces: list[tuple[str, bool, int]]
     runs: int
     # The one that ended it.
     line: str
-    # Of its inputs and new outputs.
-    least_bytes: int
+    input_bytes: int
+    new_output_bytes: int
     # Of the arrays that are alive while it runs, and are not its inputs.
     other_bytes: int
+    # As in advice::Work, by the names of `Peaks`.
+    flops: dict[str, float]
+    traffic_bytes: float
     # The kind, the size of the group, the bytes that a member gives, and the line.
     collectives: list[tuple[str, int, int, str]]
     replicas: list[int] = field(default_factory=list)
-    outcome: Outcome | None = None
 
 
 @dataclass
@@ -42,6 +42,8 @@ class Observations:
     stopped_at: str | None
     withheld: list[str]
     notes: list[str]
+    # The `shard=` of each call of `parallelize`.
+    shardings: list[str | None]
 
 
 @dataclass
@@ -59,10 +61,10 @@ class Findings(Observations):
     @staticmethod
     def merge(target: Slice, records: dict[int, Record], failure: str | None) -> "Findings":
         """A count is that of the replica which has the highest."""
-        programs: dict[str, Program] = {}
+        programs: dict[int, Program] = {}
         for ordinal, record in records.items():
             for own in (Program(**fields) for fields in record.programs):
-                known = programs.setdefault(_COMMENT.sub("", own.text), own)
+                known = programs.setdefault(own.digest, own)
                 known.runs = max(known.runs, own.runs)
                 known.other_bytes = max(known.other_bytes, own.other_bytes)
                 known.replicas = _union([known.replicas, [ordinal]])
@@ -80,6 +82,7 @@ class Findings(Observations):
             stopped_at=next((record.stopped_at for record in each if record.stopped_at), None),
             withheld=_union(record.withheld for record in each),
             notes=_union(record.notes for record in each),
+            shardings=_union(record.shardings for record in each),
         )
 
 

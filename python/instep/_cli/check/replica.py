@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import tempfile
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,9 +19,9 @@ from torch import Tensor, nn
 from instep._base.native import core
 from instep._base.user_code import users_line
 from instep._checkpoint.tensor_file import PathLike
-from instep._cli.check.compiler import Slice
 from instep._cli.check.files import Files
 from instep._cli.check.findings import Record
+from instep._cli.check.machines import Slice
 from instep._cli.check.recompilations import Recompilations
 from instep._cli.check.weights import blank_loading
 from instep._launch import replica
@@ -33,11 +34,15 @@ from instep._runtime.platforms import find_plugin
 class Player:
     """A `rehearsal.Director`. The launcher makes it, and each fork goes on with its own copy."""
 
-    def __init__(self, options: argparse.Namespace, target: Slice, scratch: Path) -> None:
+    def __init__(
+        self, options: argparse.Namespace, target: Slice, scratch: Path, shard: str | None
+    ) -> None:
         self.files = Files(scratch)
         self._options = options
         self._slice = target
         self._scratch = scratch
+        self._imposed_shard = shard
+        self._shardings: list[str | None] = []
         self._notes: dict[str, None] = {}
         # By the id of the optimizer, or that of None in a script that has none.
         self._steps: collections.Counter[int] = collections.Counter()
@@ -53,12 +58,16 @@ class Player:
     def prepare(self, cast: list[int]) -> None:
         """Before the replica joins."""
         signal.signal(signal.SIGTERM, self._give_up)
-        if self._options.json:
+        if self._imposed_shard:
+            for stream in 1, 2:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        elif self._options.json:
             os.dup2(2, 1)
         # A script that is cut short removes none of its temporary files.
         os.environ["TMPDIR"] = tempfile.tempdir = str(self._scratch)
         os.environ["INSTEP_CACHE"] = ""
-        core.rehearse(self._slice.devices, cast, find_plugin("cpu"))
+        target = self._slice
+        core.rehearse(target.devices, cast, find_plugin("cpu"), target.platform, target.capability)
         rehearsal.director = self
         patch.apply(table.IN_A_CHECK)
 
@@ -101,6 +110,8 @@ class Player:
         self.files.begin_training()
         if not ends_step:
             return
+        if not self._steps[id(optimizer)] and optimizer is not None:
+            weakref.finalize(optimizer, self._retire, id(optimizer))
         self._steps[id(optimizer)] += 1
         self._recompilations.note(self._steps_done(), core.rehearsal()["recompilations"])
         if self._steps_done() >= self._options.steps:
@@ -109,6 +120,10 @@ class Player:
 
     def could_hold(self, parameters: Iterable[Tensor]) -> bool:
         return sum(parameter.nbytes for parameter in parameters) <= self._slice.device_bytes
+
+    def sharding_for(self, shard: str | None) -> str | None:
+        self._shardings.append(shard)
+        return self._imposed_shard or shard
 
     def withhold(self, name: str) -> None:
         self.files.withheld[name] = None
@@ -124,6 +139,10 @@ class Player:
         if lack:
             self._notes[lack] = None
         return loading
+
+    def _retire(self, key: int) -> None:
+        """A later optimizer may get the id of one that is gone."""
+        self._steps[id(None)] = max(self._steps[id(None)], self._steps.pop(key))
 
     def _steps_done(self) -> int:
         return max(self._steps.values(), default=0)
@@ -156,6 +175,7 @@ class Player:
             stopped_at=self._stopped_at,
             withheld=list(self.files.withheld),
             notes=list(self._notes),
+            shardings=self._shardings,
         )
         # This replica may be killed at any moment.
         path = self.record_path(job.ordinal())

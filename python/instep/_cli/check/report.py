@@ -7,21 +7,24 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from instep._cli.check.compiler import Cost, Overflow, Refusal
+from instep._cli.check.chips import Peaks
+from instep._cli.check.compiler import Refusal
+from instep._cli.check.cures import Cure
 from instep._cli.check.findings import Findings, Program
+from instep._cli.check.footprint import Footprint
+from instep._cli.check.machines import MARGIN, Slice
 
 Facts = dict[str, Any]
 
 PLACEHOLDER = "1 or True; 0 or False after isnan, isinf, any and a gradient scaler's test"
-_CURE = (
-    'Shard it (shard="parameters", or a tensor axis), lower the batch size, checkpoint '
-    "activations, or take a larger slice."
-)
+_SLICE_KEYS = "name", "devices", "kind", "device_bytes", "usable_bytes"
 
 
-def facts_of(findings: Findings) -> Facts:
-    limit = findings.slice.device_bytes
-    programs = [_program(number, each, limit) for number, each in enumerate(findings.programs, 1)]
+def facts_of(findings: Findings, footprints: list[Footprint | Refusal], cure: Cure | None) -> Facts:
+    programs = [
+        _program(number, *each, findings.slice)
+        for number, each in enumerate(zip(findings.programs, footprints, strict=True), 1)
+    ]
     errors = [each["error"] for each in programs if each["error"]]
     if findings.failure:
         errors.append(findings.failure)
@@ -33,7 +36,8 @@ def facts_of(findings: Findings) -> Facts:
     return {
         "passed": not errors,
         "errors": errors,
-        "slice": dataclasses.asdict(findings.slice),
+        "would_fit": cure and dataclasses.asdict(cure),
+        "slice": {key: getattr(findings.slice, key) for key in _SLICE_KEYS},
         "replicas": findings.replicas,
         "steps": findings.steps,
         "stopped_at": findings.stopped_at,
@@ -61,7 +65,7 @@ def _caveats(findings: Findings) -> Iterator[str]:
     elif findings.reads and not findings.stopped_at:
         yield (
             f"The script ended by itself after {_counted(findings.steps, 'step')}. If it branched "
-            "on a placeholder, it may go further on a TPU."
+            "on a placeholder, it may go further in a real run."
         )
 
 
@@ -81,30 +85,20 @@ def _largest_array(text: str) -> str:
     return f" Its largest result has shape {shape} and takes {_size(size)}, at or after {line}."
 
 
-def _program(number: int, program: Program, limit: int) -> Facts:
-    outcome, title = program.outcome, f"Program {number}, which ends at {program.line},"
-    memory, flops, error = None, None, None
-    if isinstance(outcome, Cost):
-        flops = outcome.flops
-        memory = {
-            "arguments": outcome.arguments,
-            "new_outputs": outcome.outputs - outcome.donated,
-            "temporaries": outcome.temporaries,
-            "code": outcome.code,
-        }
-    elif isinstance(outcome, Overflow):
-        memory = {"program": outcome.needed}
-    elif isinstance(outcome, Refusal):
-        culprit = f" for {outcome.op} at {outcome.line or program.line}" if outcome.op else ""
-        error = f"{title} does not compile{culprit}: {outcome.message}"
-    if memory:
-        memory["other_arrays"] = program.other_bytes
-        memory["total"] = sum(memory.values())
-        if isinstance(outcome, Overflow) or memory["total"] > limit:
-            need = "at least " * isinstance(outcome, Overflow) + _size(memory["total"])
+def _program(number: int, program: Program, found: Footprint | Refusal, target: Slice) -> Facts:
+    title = f"Program {number}, which ends at {program.line},"
+    memory, error = None, None
+    if isinstance(found, Refusal):
+        culprit = f" for {found.op} at {found.line or program.line}" if found.op else ""
+        error = f"{title} does not compile{culprit}: {found.message}"
+    else:
+        memory = found.parts | {"total": found.total}
+        if not found.is_exact or found.total > target.usable_bytes:
+            need = "at least " * (not found.is_exact) + _size(found.total)
+            largest = _largest_array("".join(text for text, *_ in program.pieces))
             error = (
-                f"{title} does not fit: it needs {need} on each device, which has "
-                f"{_size(limit)}.{_largest_array(program.text)} {_CURE}"
+                f"{title} does not fit: it needs {need} on each device, where a program may take "
+                f"{_size(target.usable_bytes)}.{largest}"
             )
     return {
         "number": number,
@@ -112,10 +106,27 @@ def _program(number: int, program: Program, limit: int) -> Facts:
         "replicas": program.replicas,
         "runs": program.runs,
         "memory_bytes": memory,
-        "flops": flops,
+        "flops": sum(program.flops.values()),
+        "traffic_bytes": int(program.traffic_bytes),
+        "estimated_seconds": target.peaks and _estimate(program, target.peaks),
         "collectives": _collectives(program),
         "error": error,
     }
+
+
+def _estimate(program: Program, peaks: Peaks) -> dict[str, float]:
+    """As if each part ran at the chip's peak, and none overlapped another."""
+    # In a ring, an all-reduce is a reduce-scatter and an all-gather. So is a broadcast here.
+    sent = sum(
+        size * (1 - 1 / group) * (2 if kind in ("all_reduce", "broadcast") else 1)
+        for kind, group, size, _ in program.collectives
+    )
+    parts = {
+        "products": sum(n / getattr(peaks, kind) for kind, n in program.flops.items()) / 1e12,
+        "traffic": program.traffic_bytes / peaks.memory / 1e9,
+        "collectives": sent / peaks.links / 1e9,
+    }
+    return parts | {"total": sum(parts.values())}
 
 
 def _collectives(program: Program) -> list[Facts]:
@@ -135,18 +146,22 @@ def describe(facts: Facts) -> str:
         return "\n\n".join(failures)
     paragraphs = [
         f"{target['name']}: {_counted(target['devices'], 'device')} ({target['kind']}), with "
-        f"{_size(target['device_bytes'])} each. Recorded {_counted(facts['steps'], 'step')} on "
+        f"{_size(target['device_bytes'])} each, of which a program may take "
+        f"{_size(target['usable_bytes'])}. That leaves a margin of {MARGIN:.0%}.\n"
+        f"Recorded {_counted(facts['steps'], 'step')} on "
         f"{_replicas(facts['replicas'])}, for which it compiles "
         f"{_counted(len(facts['programs']), 'program')}.",
         *("\n  ".join(_program_lines(program, facts)) for program in facts["programs"]),
         "\n".join(_remarks(facts)),
         *failures,
     ]
+    if any(" does not fit: " in error for error in facts["errors"]):
+        paragraphs.append(_describe_cure(facts["would_fit"]))
     if facts["passed"]:
         most = max(program["memory_bytes"]["total"] for program in facts["programs"])
         paragraphs.append(
             f"PASSED: every program compiles for {target['name']} and fits. The largest takes "
-            f"{_size(most)} of {_size(target['device_bytes'])}."
+            f"{_size(most)} of {_size(target['usable_bytes'])}."
         )
         if facts["stopped_at"]:
             paragraphs[-1] += (
@@ -156,19 +171,38 @@ def describe(facts: Facts) -> str:
     return "\n\n".join(paragraphs)
 
 
+def _describe_cure(cure: Facts | None) -> str:
+    if not cure:
+        return (
+            "No sharding was found to fit. Lower the batch size or the length, checkpoint "
+            "activations, or spread the model with instep.parallelize and a tensor axis."
+        )
+    layout, need = f'shard="{cure["shard"]}"', _size(cure["needed_bytes"])
+    if cure["is_checked"]:
+        return f"It would fit with {layout}: checked so, its largest program takes {need}."
+    return (
+        f"It should fit with {layout} on {cure['devices']} devices, at an estimated {need} each. "
+        "Check that next."
+    )
+
+
 def _program_lines(program: Facts, facts: Facts) -> Iterator[str]:
     where = f" on {_replicas(program['replicas'])}" * (program["replicas"] != facts["replicas"])
     runs = _counted(program["runs"], "run")
     yield f"Program {program['number']}: {runs}{where}, ends at {program['line']}"
     if memory := program["memory_bytes"]:
-        total, limit = memory["total"], facts["slice"]["device_bytes"]
+        total, limit = memory["total"], facts["slice"]["usable_bytes"]
         parts = [f"{k.replace('_', ' ')} {_size(n)}" for k, n in memory.items() if k != "total"]
         yield f"memory: {_size(total)} of {_size(limit)} ({total / limit:.0%})"
         yield f"  {', '.join(parts)}"
     else:
         yield "does not compile"
-    if program["flops"] is not None:
-        yield f"FLOPs: {program['flops']:.3g}"
+    yield f"FLOPs of products: {program['flops']:.3g}, traffic: {_size(program['traffic_bytes'])}"
+    if seconds := program["estimated_seconds"]:
+        times = {name: f"{1e3 * each:,.1f} ms" for name, each in seconds.items()}
+        total = times.pop("total")
+        yield f"time, estimated from published peaks and not measured: {total}"
+        yield f"  {', '.join(f'{name} {each}' for name, each in times.items())}"
     for each in program["collectives"]:
         yield (
             f"{each['count']} {each['kind']} among {each['group_size']}, {_size(each['bytes'])}, "

@@ -1,5 +1,6 @@
 """Where replicas run: the choice of a platform, and what its plugin must be told."""
 
+import functools
 import importlib.util
 import os
 import warnings
@@ -155,11 +156,12 @@ def _warn_if_overruled(platform: Platform) -> None:
         )
 
 
-def find_plugin(name: str) -> str:
+def find_plugin(name: str, extra: str | None = None) -> str:
     """The file of one of PLUGINS. Nothing is imported, since libtpu's package has side effects."""
     if path := _installed(name):
         return path
-    cure = f"pip install {PLUGINS[name].requirement}" + " in Instep's folder" * (name != "cpu")
+    requirement = f'".[{extra}]"' if extra else PLUGINS[name].requirement
+    cure = f"pip install {requirement}" + " in Instep's folder" * (name != "cpu")
     raise ValueError(f"The plugin for {name} is not installed. Run {cure}.")
 
 
@@ -188,7 +190,13 @@ def _request(explicit: str | os.PathLike[str] | None) -> tuple[str, str]:
     for variable in _SETTLED, "PJRT_DEVICE":
         if words := os.environ.get(variable):
             return words, variable
-    return "cpu", "The default"
+    return _default(), "The default"
+
+
+@functools.cache
+def _default() -> str:
+    """Nobody rents a TPU to train on its host. A GPU may be meant for PyTorch's own CUDA."""
+    return "tpu" if tpu.attached_chips() and _installed("tpu") else "cpu"
 
 
 def _name_of(request: str) -> str:

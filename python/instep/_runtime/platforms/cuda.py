@@ -30,7 +30,7 @@ def prepare(place: Place | None) -> Options:
         "allocator": "cuda_async" if _flag("PJRT_ALLOCATOR_CUDA_ASYNC") else "default",
         # Taking it all at once would leave none for PyTorch's own CUDA, or for a launched replica.
         "preallocate": _flag("PJRT_ALLOCATOR_PREALLOCATE"),
-        "memory_fraction": _fraction("PJRT_ALLOCATOR_FRACTION", 0.75),
+        "memory_fraction": memory_fraction(),
     }
     if place:
         # The others stay visible to NCCL, which reaches them directly.
@@ -46,8 +46,10 @@ def _flag(name: str) -> bool:
     return words.lower() in ("true", "1")
 
 
-def _fraction(name: str, default: float) -> float:
-    words = os.environ.get(name) or str(default)
+def memory_fraction() -> float:
+    """The share of a GPU's memory that a replica may use."""
+    name = "PJRT_ALLOCATOR_FRACTION"
+    words = os.environ.get(name) or "0.75"
     if not words.replace(".", "", 1).isdecimal() or not 0 < float(words) <= 1:
         raise ValueError(f"{name} must be a number above 0 and at most 1, not {words!r}.")
     return float(words)

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import socket
+from collections.abc import Mapping
 from pathlib import Path
 
 from instep._runtime.platforms.place import Options, Place
@@ -13,10 +14,15 @@ ABSENT = "but this host has no TPU. `instep check --tpu` compiles for one withou
 
 _PCI_BUS = Path("/sys/bus/pci/devices")
 _VENDOR = "0x1ae0"
-# On the PCI bus: v2 and v3, v4, v5p, v5e, v6e, 7x.
-_CHIPS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
+# On the PCI bus.
+_CHIPS = {
+    "0x0027": "v2 or v3", "0x005e": "v4", "0x0062": "v5p", "0x0063": "v5e", "0x006f": "v6e",
+    "0x0076": "7x",
+}  # fmt: skip
 # How that many of a host's chips lie.
 _BOUNDS = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
+# libtpu counts eight processes the other way round.
+_PROCESS_BOUNDS = _BOUNDS | {8: (4, 2, 1)}
 
 # The process that has taken its chips.
 _holder: int | None = None
@@ -37,9 +43,14 @@ def refuse_if_held() -> None:
 def prepare(place: Place | None) -> Options:
     """Sets the variables that libtpu reads when it is loaded."""
     global _holder
+    if "7x" in attached_chips():
+        raise ValueError(
+            "Instep does not run on TPU 7x, whose chips are two devices that need a process each. "
+            "Use v6e or earlier, or PJRT_DEVICE=CPU."
+        )
     if _holder != os.getpid():
         os.environ.update(_among_peers(place) if place else _alone())
-        if not _attached_chips():
+        if not attached_chips():
             os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # This is no machine of the cloud's.
         # torch_xla, which also runs a process for each chip, has seen this barrier hang.
         barrier, flags = "--xla_tpu_use_enhanced_launch_barrier", os.getenv("LIBTPU_INIT_ARGS", "")
@@ -54,7 +65,7 @@ def _alone() -> dict[str, str]:
     chips = _visible_chips()
     return {
         "TPU_PROCESS_BOUNDS": "1,1,1",
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": _spelled(_host_bounds(len(chips))),
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": _spelled(_host_bounds(len(chips), _BOUNDS)),
         VISIBLE: ",".join(chips),
     }
 
@@ -89,7 +100,8 @@ def _process_bounds(place: Place) -> tuple[int, ...]:
                 "A job on several TPU hosts needs the slice's shape. Set TPU_PROCESS_BOUNDS on "
                 "each, such as 4,4,1 for a 4x4 slice."
             )
-        bounds = tuple(a * b for a, b in zip(hosts, _host_bounds(place.local_size), strict=True))
+        own = _host_bounds(place.local_size, _PROCESS_BOUNDS)
+        bounds = tuple(a * b for a, b in zip(hosts, own, strict=True))
     if math.prod(bounds) != place.size:
         raise ValueError(
             f"The TPU slice is {_spelled(bounds)}, which is {math.prod(bounds)} chips, but the job "
@@ -98,13 +110,13 @@ def _process_bounds(place: Place) -> tuple[int, ...]:
     return bounds
 
 
-def _host_bounds(chips: int) -> tuple[int, ...]:
+def _host_bounds(chips: int, usual: Mapping[int, tuple[int, ...]]) -> tuple[int, ...]:
     whole = _read_bounds("TPU_CHIPS_PER_HOST_BOUNDS")
-    if whole and math.prod(whole) == chips:
+    if whole and math.prod(whole) == chips and whole != _BOUNDS.get(chips):
         return whole
     if chips not in _BOUNDS:
         raise ValueError(f"A host's TPU chips can be used 1, 2, 4 or 8 at a time, not {chips}.")
-    return _BOUNDS[chips]
+    return usual[chips]
 
 
 def _read_bounds(name: str) -> tuple[int, ...] | None:
@@ -122,15 +134,15 @@ def _spelled(bounds: tuple[int, ...]) -> str:
 
 def _visible_chips() -> list[str]:
     chosen = os.environ.get(VISIBLE)
-    return chosen.split(",") if chosen else [str(chip) for chip in range(_attached_chips())]
+    return chosen.split(",") if chosen else [str(chip) for chip in range(len(attached_chips()))]
 
 
-def _attached_chips() -> int:
-    """A 7x chip is two functions of one PCI device, such as 0000:00:04.0 and 0000:00:04.1."""
-    found = set()
+def attached_chips() -> list[str]:
+    """The generation of each."""
+    found = []
     for device in _PCI_BUS.glob("*"):
         with contextlib.suppress(OSError):
             vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "device"))
             if vendor == _VENDOR and kind in _CHIPS:
-                found.add(device.stem)
-    return len(found)
+                found.append(_CHIPS[kind])
+    return found

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "instep/lower/ops/exponential.h"
+#include "instep/lower/ops/library.h"
 #include "instep/lower/pointwise.h"
 
 namespace instep::lower {
@@ -48,6 +49,41 @@ Value logit_backward(Value grad, Value x, const std::optional<Number>& epsilon) 
 }
 
 Value digamma(Value x) { return select(equal(x, 0), -1 / x, unary("chlo.digamma", x)); }
+
+// I0(x) / exp(|x|), by its series up to 20, and by its asymptotic one beyond.
+Value scaled_bessel_i0(Value x) {
+  x = abs(x);
+  Value near = full_like(x, 1);
+  for (int k = 45; k > 0; --k) near = 1 + near * (x * x) * (0.25 / (k * k));
+  Value far = full_like(x, 1);
+  for (int k = 20; k > 0; --k) far = 1 + far / x * ((2 * k - 1) * (2 * k - 1) / (8.0 * k));
+  return select(x < 20, near * exp(-x), far * rsqrt(2 * pi * x));
+}
+
+Value bessel_i0(Value x) { return scaled_bessel_i0(x) * exp(abs(x)); }
+Value bessel_i1(Value x) { return unary("chlo.bessel_i1e", x) * exp(abs(x)); }
+
+// exp(x^2) erfc(x), by Laplace's continued fraction where the two factors would leave their range.
+Value scaled_erfc(Value x) {
+  Value fraction = x;
+  for (int k = 24; k > 0; --k) fraction = x + (k / 2.0) / fraction;
+  return select(x < 4, exp(x * x) * unary("chlo.erfc", x), std::numbers::inv_sqrtpi / fraction);
+}
+
+Value log_of_normal_share(Value x) {
+  const Value t = x / std::numbers::sqrt2;
+  return select(x < -1, log(scaled_erfc(-t) / 2) - t * t, log1p(-unary("chlo.erfc", t) / 2));
+}
+
+#define INSTEP_POINTWISE_OFF_CPU(name, formula) \
+  INSTEP_DECLARE_LOWERING(name, off_the_cpu(pointwise_of(Promotion::kToFloat, formula)))
+
+INSTEP_POINTWISE_OFF_CPU("i0", bessel_i0);
+INSTEP_POINTWISE_OFF_CPU("special_i0e", scaled_bessel_i0);
+INSTEP_POINTWISE_OFF_CPU("special_modified_bessel_i0", bessel_i0);
+INSTEP_POINTWISE_OFF_CPU("special_modified_bessel_i1", bessel_i1);
+INSTEP_POINTWISE_OFF_CPU("special_erfcx", scaled_erfc);
+INSTEP_POINTWISE_OFF_CPU("special_log_ndtr", log_of_normal_share);
 
 INSTEP_POINTWISE("sqrt", kToFloat, [](Value x) { return sqrt(x); });
 INSTEP_POINTWISE("rsqrt", kToFloat, [](Value x) { return rsqrt(x); });
@@ -99,8 +135,7 @@ INSTEP_POINTWISE("erfinv", kToFloat, [](Value x) { return unary("chlo.erf_inv", 
 INSTEP_POINTWISE("lgamma", kToFloat, [](Value x) { return unary("chlo.lgamma", x); });
 INSTEP_POINTWISE("digamma", kToFloat, digamma);
 INSTEP_POINTWISE("special_i1e", kToFloat, [](Value x) { return unary("chlo.bessel_i1e", x); });
-INSTEP_POINTWISE("special_i1", kToFloat,
-                 [](Value x) { return unary("chlo.bessel_i1e", x) * exp(abs(x)); });
+INSTEP_POINTWISE("special_i1", kToFloat, bessel_i1);
 
 }  // namespace
 }  // namespace instep::lower

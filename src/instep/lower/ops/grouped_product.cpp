@@ -5,11 +5,10 @@
 #include "instep/hlo/loop.h"
 #include "instep/lower/arrays.h"
 #include "instep/lower/kernel.h"
+#include "instep/lower/matrices.h"
 
 namespace instep::lower {
 namespace {
-
-Value turned(Value x) { return move_dim(x, x.rank() - 1, x.rank() - 2); }
 
 // The rows of each group, cut into tiles of one size. So shapes are fixed, no row is dropped, and
 // less than a tile is wasted on each group.
@@ -23,7 +22,8 @@ class Tiling {
 
   Tiling(Value ends, int64_t rows)
       : height_(static_cast<int64_t>(
-            std::clamp<uint64_t>(std::bit_floor<uint64_t>(rows / ends.count() / 2), 8, 512))) {
+            std::clamp<uint64_t>(std::bit_floor<uint64_t>(rows / ends.count() / 2), 8, 512))),
+        usual_count_(rows / height_ + ends.count() / 2) {
     const int64_t groups = ends.count();
     const Value begins = slice_dim(pad(ends, scalar_like(ends, 0), {1}, {0}), 0, 0, groups);
     const Value counts = (ends - begins + (height_ - 1)) / height_;
@@ -43,26 +43,30 @@ class Tiling {
   // The last of the state is what `body` replaces.
   Value fold(Values state, const Body& body) const {
     state.insert(state.begin(), table_);
-    return for_loop(count_, state,
-                    [&](Value tile, Values now) {
-                      const Value zero = scalar_like(tile, 0);
-                      const Value entry = flatten(dynamic_slice(now[0], {tile, zero}, {1, 3}));
-                      const auto field = [&](int64_t i) {
-                        return reshape(slice_dim(entry, 0, i, i + 1), {});
-                      };
-                      const Value is_inside = places({height_, 1}, 0) < field(1) - field(0);
-                      const Take take = [&](Value x) {
-                        return select(is_inside,
-                                      dynamic_slice(x, {field(0), zero}, {height_, x.size(1)}), 0);
-                      };
-                      now.back() = body(field(0), field(2), take, {now.begin() + 1, now.end()});
-                      return now;
-                    })
+    return for_loop(
+               count_, state,
+               [&](Value tile, Values now) {
+                 const Value zero = scalar_like(tile, 0);
+                 const Value entry = flatten(dynamic_slice(now[0], {tile, zero}, {1, 3}));
+                 const auto field = [&](int64_t i) {
+                   return reshape(slice_dim(entry, 0, i, i + 1), {});
+                 };
+                 const Value is_inside = places({height_, 1}, 0) < field(1) - field(0);
+                 const Take take = [&](Value x) {
+                   return select(is_inside,
+                                 dynamic_slice(x, {field(0), zero}, {height_, x.size(1)}), 0);
+                 };
+                 now.back() = body(field(0), field(2), take, {now.begin() + 1, now.end()});
+                 return now;
+               },
+               usual_count_)
         .back();
   }
 
  private:
   int64_t height_;
+  // With half a tile wasted on each group.
+  int64_t usual_count_;
   Value count_;
   // For each tile: its first row, its group's end, and its group.
   Value table_;

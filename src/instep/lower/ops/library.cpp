@@ -1,4 +1,4 @@
-// Ops that have no formula here, and whose results' shapes do not depend on the data: LAPACK's
+// Ops that have no formula here, and whose results' shapes do not depend on the data: spectral
 // factorizations and the rarer special functions, for the most part. On the CPU platform, the
 // program calls PyTorch's own kernel, so the step goes on. Elsewhere they fall back.
 
@@ -8,7 +8,6 @@
 #include <array>
 
 #include <ATen/ops/ones.h>
-#include <torch/version.h>
 
 #include "instep/lower/kernel.h"
 #include "instep/lower/library_call.h"
@@ -81,28 +80,24 @@ Values call_library(Context& context) {
 
 Values by_library(const Values& lowered) { return call_kernel(context(), types_of(lowered)); }
 
+Lowering off_the_cpu(Lowering formula) {
+  formula.build = [build = std::move(formula.build)](Context& context) {
+    return context.target().has_kernels ? call_library(context) : build(context);
+  };
+  return formula;
+}
+
 namespace {
 
 // clang-format off
 constexpr std::array kOps{
-    "_cholesky_solve_helper", "_linalg_det", "_linalg_eigh", "_linalg_slogdet", "_linalg_solve_ex",
-    "_linalg_svd", "cholesky_inverse", "geqrf", "linalg_cholesky_ex",
-    "linalg_householder_product", "linalg_inv_ex", "linalg_ldl_factor_ex", "linalg_ldl_solve",
-    "linalg_lu", "linalg_lu_factor_ex", "linalg_lu_solve", "linalg_matrix_exp", "linalg_qr",
-    "linalg_solve_triangular", "lu_unpack", "ormqr", "triangular_solve",
-#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
-    "cholesky",
-#endif
+    "_linalg_eigh", "_linalg_svd", "linalg_ldl_factor_ex", "linalg_ldl_solve", "linalg_matrix_exp",
 
     // XLA has polygamma and zeta, but they are wrong below about -8.
-    "polygamma", "special_zeta", "i0", "igamma", "igammac", "special_airy_ai", "special_bessel_j0",
-    "special_bessel_j1", "special_bessel_y0", "special_bessel_y1", "special_erfcx", "special_i0e",
-    "special_log_ndtr", "special_modified_bessel_i0", "special_modified_bessel_i1",
-    "special_modified_bessel_k0", "special_modified_bessel_k1", "special_ndtri",
-    "special_scaled_modified_bessel_k0", "special_scaled_modified_bessel_k1",
-
-    "grid_sampler_2d", "grid_sampler_2d_backward", "grid_sampler_3d", "grid_sampler_3d_backward",
-    "_cdist_forward", "_cdist_backward", "_pdist_forward", "_pdist_backward",
+    "polygamma", "special_zeta", "igamma", "igammac", "special_airy_ai", "special_bessel_j0",
+    "special_bessel_j1", "special_bessel_y0", "special_bessel_y1", "special_modified_bessel_k0",
+    "special_modified_bessel_k1", "special_ndtri", "special_scaled_modified_bessel_k0",
+    "special_scaled_modified_bessel_k1",
 };
 // clang-format on
 

@@ -11,4 +11,11 @@ Values call_library(Context& context);
 // saves running the op to find their types.
 Values by_library(const Values& lowered);
 
+// PyTorch's kernel on the CPU platform, which is faster there, and `formula` elsewhere. All its
+// numbers must be constants.
+Lowering off_the_cpu(Lowering formula);
+
+#define INSTEP_LOWER_OFF_CPU(name, ...) \
+  INSTEP_DECLARE_LOWERING(name, off_the_cpu(lowering_of(+(__VA_ARGS__))))
+
 }  // namespace instep::lower

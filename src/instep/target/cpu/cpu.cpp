@@ -53,6 +53,10 @@ const Target& cpu() {
                                   .has_precisions = false,
                                   .has_long_products = true,
                                   .seals_results = true,
+                                  .seals_joint_programs = true,
+                                  .widens_reductions = true,
+                                  // Beyond this, its compile time grows faster than the program.
+                                  .most_calls = 10'000,
                                   .compile_options = cpu_options,
                                   .describe_hardware = describe_processor,
                                   .fuse = fuse_heads,

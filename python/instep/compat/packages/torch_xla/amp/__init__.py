@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from instep._base.native import core
+
 from . import syncfree
 
 __all__ = ["GradScaler", "autocast", "syncfree"]
@@ -17,6 +19,8 @@ class autocast(torch.autocast):  # noqa: N801
         dtype: torch.dtype | None = None,
         cache_enabled: bool = True,
     ) -> None:
+        # For the whole process, since a checkpoint computes again under PyTorch's own autocast.
+        core.autocast_as_torch_xla()
         super().__init__(torch.device(device).type, dtype or torch.bfloat16, enabled, cache_enabled)
 
 

@@ -97,6 +97,8 @@ def all_reduce(
 ) -> Any:
     """Returns a new tensor for a tensor, and reduces a list of them in place."""
     op, group = _op(reduce_type), own_group(groups)
+    if len(own_group(None)) == 1:
+        scale = 1.0  # torch_xla does nothing in a job of one.
     if isinstance(inputs, Tensor):
         reduce: Any = _traced_all_reduce if torch.compiler.is_compiling() else instep.all_reduce
         return _deliver(reduce(inputs, op, group), scale=scale)

@@ -23,19 +23,25 @@ def spawn(
     daemon: bool = False,
     start_method: str = "spawn",
 ) -> None:
-    """Calls `fn(ordinal, *args)` on every replica, and returns once all have."""
+    """Calls `fn(ordinal, *args)` on every replica, and then returns, or exits if they did."""
     spawning.keep_first_copy()
     count = 1 if nprocs == 1 else spawning.granted_replicas() or nprocs or 1
     if nprocs not in (None, count):
         warnings.warn(f"nprocs is {nprocs}, but this job has {count} replicas.", stacklevel=2)
     if count == 1 and job.world_size() == 1:
         fn(0, *args)
-    else:
-        spawning.spawn(functools.partial(_call, fn, args), count, start_method)
+    elif any(spawning.spawn(functools.partial(_exits, fn, args), count, start_method)):
+        raise SystemExit  # Lightning, for one, would wait for ever for their results.
 
 
-def _call(fn: Callable[..., Any], args: Sequence[Any]) -> None:
-    fn(job.ordinal(), *args)
+def _exits(fn: Callable[..., Any], args: Sequence[Any]) -> bool:
+    try:
+        fn(job.ordinal(), *args)
+    except SystemExit as request:
+        if request.code not in (None, 0):
+            raise
+        return True
+    return False
 
 
 class MpModelWrapper:

@@ -106,10 +106,8 @@ class XlaFullyShardedDataParallel(_Wrapper):
         self.rank, self.world_size = group.rank, group.size
         self._ordinals = ordinals
         self.compute_dtype = compute_dtype or torch.float32
-        if buffer_dtype is not None:
-            for buffer in module.buffers():
-                if buffer.is_floating_point():
-                    buffer.data = buffer.to(buffer_dtype)
+        if dtype := buffer_dtype or compute_dtype:
+            _cast_buffers(module, dtype)
         whole = shard_state(module, group, "parameters", bare=True)
         whole = [x for x in whole if not reducers_of([x])]
         if whole and group.size > 1:
@@ -155,6 +153,14 @@ class XlaFullyShardedDataParallel(_Wrapper):
         layouts = {name: layout_of(x) for name, x in self.named_parameters(remove_duplicate=False)}
         shapes = {name: list(layout.whole_shape) for name, layout in layouts.items() if layout}
         return {"world_size": self.world_size, "rank": self.rank, "whole_shapes": shapes}
+
+
+def _cast_buffers(module: nn.Module, dtype: torch.dtype) -> None:
+    for each in module.modules():
+        # A norm's statistics must have the dtype of its weights, which autocast leaves alone.
+        if not isinstance(each, nn.modules.batchnorm._NormBase):
+            for buffer in filter(Tensor.is_floating_point, each.buffers(recurse=False)):
+                buffer.data = buffer.to(dtype)
 
 
 def _check_implied(name: str, given: int | None, implied: int) -> None:

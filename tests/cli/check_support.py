@@ -1,4 +1,4 @@
-"""Runs the TPU compiler where it could reach no network even if it tried."""
+"""Runs `instep check`. The TPU compiler gets no network, which it would otherwise ask."""
 
 import importlib.util
 import json
@@ -19,6 +19,12 @@ VARIABLES = {
     "TPU_WORKER_ID": "0",
     "TPU_ACCELERATOR_TYPE": "v5litepod-8",
 }
+ONE_CHIP = [("--gpu", "h100:1"), ("--tpu", "v5e:1x1")]
+EIGHT_CHIPS = [("--gpu", "h100:8"), ("--tpu", "v5e:2x4")]
+
+
+def on_each(targets):
+    return pytest.mark.parametrize("target", targets, ids=lambda target: target[1])
 
 
 def offline(*command, env=None, **options):
@@ -33,7 +39,7 @@ def offline(*command, env=None, **options):
 
 
 def check(*arguments, **options):
-    return offline(*INSTEP, "check", *arguments, **options)
+    return (offline if "--tpu" in arguments else Job)(*INSTEP, "check", *arguments, **options)
 
 
 def passing_facts(*arguments, **options):
