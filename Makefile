@@ -27,7 +27,7 @@ cmake --build $(1)
 timeout 600 $(1)/tensor_parallel
 endef
 
-.PHONY: demo test test-python test-cpp sanitize bench build wheel tools lint format clean help
+.PHONY: demo test test-python test-cpp sanitize bench trial bundle build wheel tools lint format clean help
 
 demo: build $(PLUGIN)  ## Fine-tune distilgpt2 on 2 replicas of PLATFORM. ARGS go to the script
 	instep run --platform $(PLATFORM) --replicas 2 examples/finetune.py $(ARGS)
@@ -67,6 +67,19 @@ ifeq ($(PLATFORM),cpu)
 	python benchmarks/checksums.py
 	python benchmarks/recording.py
 endif
+
+trial:  ## Build for the installed PyTorch, try a GPU, and write a report. ARGS go to tools/trial
+	$(PYTHON) tools/trial $(ARGS)
+
+bundle: .venv/ready  ## Pack the committed source for `make trial` on a machine with no network
+	rm -rf build/kit
+	mkdir -p build/kit/include/xla dist
+	cp $(PACKAGES)/xla_plugins/xla_cpu_pjrt/include/*.h build/kit/include
+	cp -r $(PACKAGES)/jaxlib/include/xla/ffi build/kit/include/xla
+	pip install --quiet --no-deps --no-compile --target build/kit/packages cloudpickle expecttest
+	git archive --prefix instep/ --output dist/instep-trial.tar HEAD
+	tar --append --file dist/instep-trial.tar --transform 's,^,instep/,' build/kit
+	gzip --force dist/instep-trial.tar
 
 build: .venv/installed  ## Build, and install into .venv
 	cmake --build build

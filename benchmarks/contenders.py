@@ -29,6 +29,9 @@ class Setup:
     # Where the environments of INSTALLATION are.
     peers: Path
     platform: str = "cpu"
+    # The device of eager and of torch.compile.
+    beside: str = "cpu"
+    precision: str = "float32"
 
     def environment_of(self, contender: str) -> Path:
         return self.peers / contender.lower()
@@ -68,6 +71,8 @@ def invocation(contender: str, model: str, setup: Setup) -> tuple[list[Any], dic
     variables = {
         "OMP_NUM_THREADS": len(setup.cores),
         "PJRT_DEVICE": setup.platform.upper(),
+        "PEERS_DEVICE": setup.beside,
+        "PRECISION": setup.precision,
         "INSTEP_CACHE": setup.folder / "instep",
         "TORCHINDUCTOR_CACHE_DIR": setup.folder / "inductor",
     }

@@ -21,6 +21,8 @@ SIZES = {
     "tiny": Size(width=64, layers=2, heads=4, length=64, batch=8, vocabulary=256),
     "small": Size(width=256, layers=4, heads=4, length=128, batch=8, vocabulary=256),
     "wide": Size(width=768, layers=2, heads=12, length=128, batch=4, vocabulary=4096),
+    # For a GPU.
+    "large": Size(width=1024, layers=8, heads=16, length=1024, batch=8, vocabulary=32768),
 }
 
 

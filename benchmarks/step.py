@@ -1,4 +1,4 @@
-"""A float32 training step with AdamW on one replica, beside each peer that is installed."""
+"""A training step with AdamW on one replica, beside each peer that is installed."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from pathlib import Path
 from contenders import HERE, INSTALLATION, PEAK, Setup
 from operations import operations_in_a_step
 from race import OURS, PLAIN, Race, first_steps, start
-from settings import GPTS, MODELS, STEPS_IN_A_ROUND, STEPS_IN_A_ROUND_ON_A_GPU
+from settings import FOR_A_GPU, GPTS, MODELS, STEPS_IN_A_ROUND, STEPS_IN_A_ROUND_ON_A_GPU
 from timing import favour_peers, print_table
 
 BLOCKS = "Instep, torch.compile"
@@ -21,16 +21,16 @@ CACHING = (OURS, "torch.compile")
 
 def run(model: str, names: list[str], setup: Setup, rounds: int, is_thorough: bool) -> Race:
     """A thorough race also times the start, and includes torch_xla and its script."""
-    steps = STEPS_IN_A_ROUND[model] if setup.platform == "cpu" else STEPS_IN_A_ROUND_ON_A_GPU
+    steps = STEPS_IN_A_ROUND.get(model, 1) if setup.platform == "cpu" else STEPS_IN_A_ROUND_ON_A_GPU
     race = Race(model, len(setup.cores), steps)
-    names = [name for name in names if model in ONLY_FOR.get(name, MODELS)]
+    names = [name for name in names if model in ONLY_FOR.get(name, [model])]
     if not is_thorough:
         names = [name for name in names if name not in (PLAIN, "torch_xla")]
     else:
         with contextlib.ExitStack() as stack:
             contenders = start(stack, [name for name in names if name in CACHING], model, setup)
             race.cold = first_steps(contenders, CACHING, setup)
-    race.run(names, setup, rounds, tolerance=1e-3)
+    race.run(names, setup, rounds, tolerance=1e-3 if setup.precision == "float32" else 1e-2)
     return race
 
 
@@ -98,18 +98,23 @@ def print_starts(races: list[Race]) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=MODELS, help="which to train")
-    add("--platform", choices=("cpu", "cuda"), default="cpu", help="where every contender runs")
+    add("--models", nargs="+", choices=MODELS + FOR_A_GPU, default=MODELS, help="which to train")
+    add("--platform", choices=("cpu", "cuda"), default="cpu", help="where Instep runs")
+    add("--beside", choices=("cpu", "cuda"), help="where its peers run (default: the same)")
+    add("--precision", choices=("float32", "bf16"), default="float32", help="bf16 is by autocast")
+    add("--no-starts", action="store_true", help="leaves out the time and memory of the start")
     add("--peers", nargs="*", choices=PEERS[1:], default=PEERS[1:], help="besides eager")
     add("--cores", nargs="+", type=int, help="how many (default: 1 and 2, or all for a GPU)")
     add("--rounds", type=int, default=15, help="how often each contender is timed")
     add("--environments", type=Path, default=HERE.parent / "build/peers", help="of other peers")
     options = parser.parse_args()
-    if options.platform == "cuda":
+    options.beside = options.beside or options.platform
+    if options.beside == "cuda":
         import torch
 
         if not torch.cuda.is_available():
             parser.error(f"PyTorch {torch.__version__} finds no GPU, which eager CUDA needs")
+    if (options.platform, options.precision) != ("cpu", "float32"):
         options.peers = [name for name in options.peers if name not in INSTALLATION]
     options.cores = options.cores or ([1, 2] if options.platform == "cpu" else [os.cpu_count()])
     if options.rounds < 2 or min(options.cores) < 1:
@@ -127,15 +132,30 @@ def main() -> None:
         if not peers.is_installed(name):
             command = INSTALLATION[name].format(peers.environment_of(name))
             print(f"{name} is left out. To install it: {command}", file=sys.stderr)
-    names = [OURS, PLAIN, BLOCKS, "eager", *filter(peers.is_installed, options.peers)]
-    names += [PEAK] * (options.platform == "cpu")
+    names = [OURS, PLAIN, "eager", *filter(peers.is_installed, options.peers)]
+    names += [BLOCKS, PEAK] * (options.platform == "cpu")
 
     races = []
     for model in options.models:
         with tempfile.TemporaryDirectory() as folder:
             for count in counts:
-                setup = Setup(cores[:count], Path(folder), peers.peers, options.platform)
-                races.append(run(model, names, setup, options.rounds, count == counts[0]))
+                setup = Setup(
+                    cores[:count],
+                    Path(folder),
+                    peers.peers,
+                    options.platform,
+                    options.beside,
+                    options.precision,
+                )
+                races.append(
+                    run(
+                        model,
+                        names,
+                        setup,
+                        options.rounds,
+                        count == counts[0] and not options.no_starts,
+                    )
+                )
     print_speeds(sorted(races, key=lambda race: -race.cores))
     print_starts([race for race in races if race.cold])
 

@@ -15,7 +15,7 @@ from workloads import build
 
 
 def eager(model: nn.Module, batch: Batch, **loop: Any) -> None:
-    if os.environ.get("PJRT_DEVICE") != "CUDA":
+    if os.environ["PEERS_DEVICE"] == "cpu":
         serve(partial(training_step(model, **loop), *batch))
         return
     torch.backends.cudnn.allow_tf32 = False  # Every contender computes in float32.
@@ -66,4 +66,5 @@ CONTENDERS = {
 
 if __name__ == "__main__":
     contender, name = sys.argv[1:]
-    CONTENDERS[contender](*build(name), clips_and_reads=name in BUILDERS)
+    loop = {"autocast": True} if os.environ["PRECISION"] == "bf16" else {}
+    CONTENDERS[contender](*build(name), clips_and_reads=name in BUILDERS, **loop)

@@ -1,4 +1,4 @@
-"""Trains a tiny model of each architecture on the device, against the CPU, and prints the count.
+"""Trains a tiny model of each architecture on the device, against eager, and prints the count.
 
 python tests/architectures.py                        # All of them.
 python tests/architectures.py causal/mixtral vision/.*  # Those whose names match.
@@ -7,6 +7,7 @@ python tests/architectures.py causal/mixtral vision/.*  # Those whose names matc
 import argparse
 import collections
 import copy
+import functools
 import re
 import sys
 import warnings
@@ -54,21 +55,21 @@ def train(model, batches, device="cpu", dtype=torch.float32):
     return results
 
 
-def in_eager(build):
+def in_eager(build, oracle):
     torch.manual_seed(0)
     model, draw = build()
     batches = [draw(), draw()]
-    expected = train(model.train(), batches)
+    expected = train(model.train(), batches, oracle)
     if not all(x.isfinite().all() for x in expected.values()):
         raise NoOracleError("its loss or a gradient is not finite")
     return model, batches, expected
 
 
-def first_that_trains(list_builders):
+def first_that_trains(list_builders, oracle):
     errors = []
     for build in list_builders():
         try:
-            return in_eager(build)
+            return in_eager(build, oracle)
         except Exception as error:
             errors.append(error)
     raise errors[0]
@@ -107,10 +108,10 @@ def describe(error):
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
-def check(name):
+def check(name, oracle):
     family, kind = name.split("/")
     try:
-        model, batches, expected = first_that_trains(FAMILIES[family][kind])
+        model, batches, expected = first_that_trains(FAMILIES[family][kind], oracle)
     except Exception as error:
         return NO_ORACLE, describe(error)
     try:
@@ -137,22 +138,26 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("patterns", nargs="*", help="regular expressions for family/architecture")
     parser.add_argument("--plain", action="store_true", help="StableHLO alone, as off the CPU")
+    parser.add_argument("--oracle", choices=("cpu", "cuda"), default="cpu", help="eager's device")
     options = parser.parse_args()
     names = [f"{family}/{kind}" for family, kinds in FAMILIES.items() for kind in kinds]
     names = [n for n in names if any(re.fullmatch(p, n) for p in options.patterns or [".*"])]
 
     def set_up():
         core.set_cpu_kernels(not options.plain)
+        torch.backends.cudnn.allow_tf32 = False
         warnings.simplefilter("ignore")
         transformers.logging.set_verbosity(transformers.logging.CRITICAL)
 
     counts = collections.defaultdict(collections.Counter)
-    for name, found in results_of(check, names, set_up):
+    for name, found in results_of(functools.partial(check, oracle=options.oracle), names, set_up):
         kind, detail = found or ("crashes", "")
         counts[name.partition("/")[0]][kind] += 1
         if kind != "on the device":
             print(f"{name} {kind}: {detail}", flush=True)
     print_table(counts)
+    if not any(each[kind] for each in counts.values() for kind in KINDS):
+        return "None of them trains in eager."
     return int(any(each[kind] for each in counts.values() for kind in KINDS if kind not in TRAINS))
 
 
