@@ -455,7 +455,7 @@ PROBES = {
     "resize_": frees_a_storage,
     "FullyShardedDataParallel": lambda: wraps_in_fsdp(Net(), device_id=0),
     "_get_compute_device": lambda: wraps_in_fsdp(nn.ReLU()),
-    "_is_indexed_device_type": fakes_one_device,
+    "torch._subclasses.fake_tensor:FakeTensor.__new__": fakes_one_device,
     "DeviceMesh": lambda: instep.Mesh(data=1).to_device_mesh().get_group().size() == 1,
     "distribute_tensor": lambda: distributes("distribute_tensor"),
     "distribute_module": lambda: distributes("distribute_module"),

@@ -6,6 +6,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 from torch.distributed.utils import _to_kwargs
@@ -119,8 +120,12 @@ def has_foreach(original: Any, device: Any) -> bool:
     return bool(device.type == "xla" or original(device))
 
 
-def has_indices(original: Any, device_type: str) -> bool:
-    return bool(device_type == "xla" or original(device_type))
+def index_the_device(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def indexed(x: Any) -> Any:
+        is_bare = isinstance(x, torch.device | str) and str(x) == "xla"
+        return torch.device("xla", core.current_index()) if is_bare else x
+
+    return original(*map(indexed, args), **{name: indexed(x) for name, x in kwargs.items()})
 
 
 def reduce_all_for_none(original: Any, dims: Any, ndim: int) -> Any:

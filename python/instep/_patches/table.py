@@ -159,9 +159,9 @@ ALWAYS = [
         "On this device torch.norm passes an empty list for all dimensions, and it reduces none.",
     ),
     Patch(
-        "torch._subclasses.fake_tensor:_is_indexed_device_type",
-        "device_type",
-        distributed.has_indices,
+        "torch._subclasses.fake_tensor:FakeTensor.__new__",
+        "elem device",
+        distributed.index_the_device,
         'DTensor works out shapes on fake tensors, to which "xla" and "xla:0" would differ.',
     ),
     *(
