@@ -76,7 +76,8 @@ bundle: .venv/ready  ## Pack the committed source for `make trial` on a machine 
 	mkdir -p build/kit/include/xla dist
 	cp $(PACKAGES)/xla_plugins/xla_cpu_pjrt/include/*.h build/kit/include
 	cp -r $(PACKAGES)/jaxlib/include/xla/ffi build/kit/include/xla
-	pip install --quiet --no-deps --no-compile --target build/kit/packages cloudpickle expecttest
+	pip install --quiet --no-deps --no-compile --target build/kit/packages \
+	  cloudpickle expecttest iniconfig pluggy pytest
 	git archive --prefix instep/ --output dist/instep-trial.tar HEAD
 	tar --append --file dist/instep-trial.tar --transform 's,^,instep/,' build/kit
 	gzip --force dist/instep-trial.tar
