@@ -84,3 +84,48 @@ def test_the_databases_entries_for_these_formulas(each_path):
     options = "--plain", "--samples", 3, "--checks", "float32"
     job = Job(sys.executable, ROOT / "tests/opinfo.py", *options, *names.split()).succeed(400)
     assert job.stdout.splitlines()[-1].endswith("| 100.0% | 100.0% |")
+
+
+def extremes(z):
+    inf = float("inf")
+    values = [0, inf, 90, 89 + 1.5j, complex(-inf, inf), 1 + 1e-4j, 1e30 + 2e30j, 3e-30j]
+    return torch.tensor(values, dtype=z.dtype).to(z.device)
+
+
+CORNERS = {
+    "joined to integers": lambda z: torch.cat([z, torch.ones_like(z, dtype=torch.long)]),
+    "chosen beside integers": lambda z: torch.where(z.real > 0, z, torch.tensor(1)),
+    "summed as reals": lambda z: z.sum(dtype=torch.float64),
+    "transposed": lambda z: (z.t() * 2 / (z.t() + 3)).exp().neg(),
+    "permuted": lambda z: z[:, :, None].repeat(1, 1, 4).permute(1, 2, 0).conj_physical() - 1j,
+    "over extremes": lambda z: z[0, 0] / extremes(z)[[0, 1, 2, 3, 5, 6, 7]],
+    "exp of extremes": lambda z: extremes(z)[:6].exp(),
+    "log of extremes": lambda z: extremes(z).log(),
+}
+REFUSED = {
+    "filled with a vector": lambda z: z.fill_(z[0].clone()),
+    "filled past its range": lambda z: z.fill_(1e300),
+    "made real in place": lambda z: z.abs_(),
+    "less bools": lambda z: z - (z.real > 0),
+    "overlapping": lambda z: z.view(-1)[1:].add_(z.view(-1)[:-1]),
+    "widened by out": lambda z: torch.complex(z.real, z.imag, out=z.to(torch.complex128)),
+}
+
+
+def complex_matrix(device):
+    return torch.randn(2, 3, dtype=torch.complex64, generator=torch.manual_seed(0)).to(device)
+
+
+@pytest.mark.parametrize("function", CORNERS.values(), ids=CORNERS)
+def test_complex_corners_have_eagers_values_and_strides(function):
+    actual, expected = (function(complex_matrix(device)) for device in ("xla", "cpu"))
+    assert (actual.dtype, actual.stride()) == (expected.dtype, expected.stride())
+    parts = [torch.view_as_real(x.cpu().to(torch.complex128)) for x in (actual, expected)]
+    torch.testing.assert_close(*parts, rtol=1e-4, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("function", REFUSED.values(), ids=REFUSED)
+@pytest.mark.parametrize("device", ["cpu", "xla"])
+def test_what_eager_refuses_of_complex_numbers_is_refused(function, device):
+    with pytest.raises(RuntimeError):
+        function(complex_matrix(device))

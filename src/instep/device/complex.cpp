@@ -1,6 +1,8 @@
 #include "instep/device/complex.h"
 
+#include <algorithm>
 #include <map>
+#include <numeric>
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
@@ -35,15 +37,25 @@ struct Parts {
     return {pairs.select(-1, 0), x.is_conj() ? imaginary.neg() : imaginary};
   }
 
+  // With its dimensions in memory in the real part's order, which real ops choose as eager's would.
   at::Tensor joined() const {
     const auto shape = at::infer_size(real.sizes(), imaginary.sizes());
-    return at::view_as_complex(at::stack({real.expand(shape), imaginary.expand(shape)}, -1));
+    const auto strides = at::infer_dense_strides(shape, real.expand(shape).strides());
+    std::vector<int64_t> order(shape.size());
+    std::iota(order.begin(), order.end(), 0);
+    const std::vector<int64_t> places = order;
+    std::ranges::stable_sort(order, std::greater(), [&](int64_t dim) { return strides[dim]; });
+    const auto laid = [&](const at::Tensor& x) { return x.expand(shape).permute(order); };
+    return at::view_as_complex(at::stack({laid(real), laid(imaginary)}, -1)).movedim(places, order);
   }
 
   at::Tensor size() const { return real.hypot(imaginary); }
   Parts conjugate() const { return {real, imaginary.neg()}; }
   Parts times(const at::Tensor& x) const { return {real.mul(x), imaginary.mul(x)}; }
   Parts over(const at::Tensor& x) const { return {real.div(x), imaginary.div(x)}; }
+  Parts unless(const at::Tensor& is_other, const Parts& other) const {
+    return {other.real.where(is_other, real), other.imaginary.where(is_other, imaginary)};
+  }
   Parts turned_by(const at::Tensor& angle) const {
     return {real.mul(angle.cos()), real.mul(angle.sin())};
   }
@@ -63,9 +75,33 @@ Parts operator*(const Parts& a, const Parts& b) {
   return product_of(a, b, std::mem_fn<at::Tensor(const at::Tensor&) const>(&at::Tensor::mul));
 }
 
-// Through the divisor's size, whose square might overflow.
+// Smith's way, as in eager mode: the divisor's square might overflow.
 Parts operator/(const Parts& a, const Parts& b) {
-  return (a * b.conjugate().over(b.size())).over(b.size());
+  const at::Tensor is_steep = b.imaginary.abs().gt(b.real.abs());
+  const Parts top = a.unless(is_steep, {a.imaginary, a.real.neg()});
+  const Parts bottom = b.unless(is_steep, {b.imaginary, b.real.neg()});
+  const at::Tensor slope = bottom.imaginary.div(bottom.real);
+  return Parts{top.real.add(top.imaginary.mul(slope)), top.imaginary.sub(top.real.mul(slope))}
+      .over(bottom.real.add(bottom.imaginary.mul(slope)))
+      .unless(bottom.real.eq(0), a.over(bottom.real.abs()));
+}
+
+at::Tensor exponential_of(const Parts& z) {
+  const at::Tensor root = z.real.mul(0.5).exp();  // Its square may overflow where a part does not.
+  const Parts turned = Parts{root}.turned_by(z.imaginary).times(root);
+  const at::Tensor zero = at::zeros({}, root.options());
+  return Parts{turned.real, z.imaginary.where(z.imaginary.eq(0), turned.imaginary)}
+      .unless(root.eq(0), {zero, zero})
+      .joined();
+}
+
+at::Tensor logarithm_of(const Parts& z) {
+  const at::Tensor large = z.real.abs().maximum(z.imaginary.abs());
+  const at::Tensor small = z.real.abs().minimum(z.imaginary.abs());
+  // Near the unit circle, the size has too few digits left.
+  const at::Tensor near = large.sub(1).mul(large.add(1)).add(small.square()).log1p().mul(0.5);
+  return Parts{near.where(large.sub(1).abs().lt(0.5), z.size().log()), z.imaginary.atan2(z.real)}
+      .joined();
 }
 
 at::Tensor as_operand(const c10::IValue& x) {
@@ -96,8 +132,16 @@ at::Tensor call_with(const c10::OperatorHandle& op, torch::jit::Stack stack) {
 // For an op that treats the two parts alike, with real numbers as its other arguments.
 at::Tensor on_each_part(const c10::OperatorHandle& op, Given given) {
   std::array<torch::jit::Stack, 2> stacks;
-  for (const c10::IValue& value : given) {
-    if (value.isComplexDouble()) return {};
+  for (size_t i = 0; i < given.size(); ++i) {
+    const c10::IValue& value = given[i];
+    const std::string& name = op.schema().arguments()[i].name();
+    bool suits = !value.isComplexDouble() && (name != "dtype" || value.isNone());
+    if (name != "condition" && name != "index" && name != "indices") {
+      for_each_tensor(given.subspan(i, 1), [&](const at::Tensor& x) {
+        suits &= x.is_complex() || x.is_floating_point();
+      });
+    }
+    if (!suits) return {};
     for (const int part : {0, 1}) {
       stacks[part].push_back(map_tensors(value, [&](const at::Tensor& x) {
         if (!x.is_complex() && !x.is_floating_point()) return x;
@@ -110,7 +154,8 @@ at::Tensor on_each_part(const c10::OperatorHandle& op, Given given) {
 
 template <int kSign>
 at::Tensor sum_of_two(const c10::OperatorHandle& /*op*/, Given given) {
-  if (given[2].isComplexDouble()) return {};
+  const auto is_bool = [](const c10::IValue& x) { return as_operand(x).dtype() == at::kBool; };
+  if (given[2].isComplexDouble() || (kSign < 0 && std::ranges::any_of(given, is_bool))) return {};
   const auto [a, b] = both(given);
   const double factor = kSign * given[2].toScalar().toDouble();
   return Parts{a.real.add(b.real, factor), a.imaginary.add(b.imaginary, factor)}.joined();
@@ -163,11 +208,8 @@ const std::map<std::string_view, ComplexRule>& complex_rules() {
       {"abs", of_one<[](const Parts& z) { return z.size(); }>},
       {"angle", of_one<[](const Parts& z) { return z.imaginary.atan2(z.real); }>},
       {"conj_physical", of_one<[](const Parts& z) { return z.conjugate().joined(); }>},
-      {"exp",
-       of_one<[](const Parts& z) { return Parts{z.real.exp()}.turned_by(z.imaginary).joined(); }>},
-      {"log", of_one<[](const Parts& z) {
-         return Parts{z.size().log(), z.imaginary.atan2(z.real)}.joined();
-       }>},
+      {"exp", of_one<exponential_of>},
+      {"log", of_one<logarithm_of>},
       {"sgn", of_one<[](const Parts& z) {
          return z.over(z.size().masked_fill(z.size().eq(0), 1)).joined();
        }>},
@@ -207,6 +249,12 @@ bool assign(const at::Tensor& destination, const c10::IValue& source) {
   return true;
 }
 
+bool can_fill(const at::Tensor& destination, const c10::IValue& source) {
+  if (source.isTensor()) return source.toTensor().dim() == 0;
+  return destination.dtype() != at::kComplexFloat ||
+         !c10::overflows<c10::complex<float>>(source.toScalar().toComplexDouble());
+}
+
 bool suits_parts(std::string_view name, Given given) {
   bool is_complex = name == "complex" || name == "polar" || name == "_fft_r2c" ||
                     std::ranges::any_of(given, &c10::IValue::isComplexDouble);
@@ -221,6 +269,7 @@ bool suits_parts(std::string_view name, Given given) {
 // The op's result, which is `destination` if there is one.
 at::Tensor apply_rule(const c10::OperatorHandle& op, std::string_view name, Given given,
                       const at::Tensor& destination, bool is_out) {
+  if (name == "fill" && !can_fill(given[0].toTensor(), given[1])) return {};
   if (name == "copy" || name == "fill" || name == "zero") {
     const bool is_done =
         destination.defined() && assign(destination, name == "zero" ? c10::IValue(0) : given[1]);
@@ -232,7 +281,8 @@ at::Tensor apply_rule(const c10::OperatorHandle& op, std::string_view name, Give
   if (calls_op && destination.defined()) return {};
   at::Tensor result = rule->second(op, given.first(given.size() - (is_out ? 1 : 0)));
   if (!result.defined() || !destination.defined()) return result;
-  if (!c10::canCast(result.scalar_type(), destination.scalar_type())) return {};
+  const bool may_cast = !is_out && result.is_complex() && destination.is_complex();
+  if (!may_cast && result.dtype() != destination.dtype()) return {};
   if (is_out) resize_output(destination, result);
   if (result.sizes() != destination.sizes()) return {};
   copy(destination, result);
@@ -252,11 +302,16 @@ bool run_on_real_parts(const c10::OperatorHandle& op, torch::jit::Stack& stack) 
   const bool is_out = schema.arguments().back().is_out();
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastXLA);
+  const c10::IValue& written = is_out ? given.back() : given[0];
+  const at::Tensor destination =
+      (is_out || is_in_place) && written.isTensor() ? written.toTensor() : at::Tensor();
+  if (destination.defined() && complex_rules().contains(name)) {
+    for_each_tensor(given,
+                    [&](const at::Tensor& x) { at::assert_no_partial_overlap(destination, x); });
+  }
   at::Tensor result;
   try {
-    const c10::IValue& written = is_out ? given.back() : given[0];
-    result = apply_rule(op, name, given, is_out || is_in_place ? written.toTensor() : at::Tensor(),
-                        is_out);
+    result = apply_rule(op, name, given, destination, is_out);
   } catch (const c10::Error&) {
     return false;  // The CPU raises eager's own error.
   }
