@@ -208,6 +208,7 @@ void Context::add_check(Value culprits, Value valid, graph::Check check) {
 }
 
 void Context::check_indices(Value indices, Bounds bounds) {
+  if (indices.count() == 0) return;  // Each of `bounds_` stands for a check.
   const Value wide = convert(indices, DType::kI64);
   Value valid = (wide >= bounds.low) & (wide < bounds.end);
   if (bounds.ignored) {

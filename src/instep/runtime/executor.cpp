@@ -168,10 +168,12 @@ void Executor::wait_for(uint64_t ticket, Stream::Stage stage) {
 
 void Executor::watch_joint_run() {
   std::unique_lock lock(failure_mutex_);
-  const std::shared_ptr<const JointRun> run = joint_run_.lock();
+  const std::shared_ptr<const JointRun> run = current_joint_run();
   const std::shared_ptr<Gate> gate = gate_;
+  if (!run) return;
+  const auto elapsed = std::chrono::steady_clock::now() - run->start;
   lock.unlock();
-  if (run) gate->watch(*run->program, std::chrono::steady_clock::now() - run->start);
+  gate->watch(*run->program, elapsed);
 }
 
 void Executor::report_failure() {
@@ -276,6 +278,17 @@ void Executor::build(const graph::Step& step) {
   metrics_.executables += engine_->build(*step.compiled, *step.program);
 }
 
+std::shared_ptr<const Executor::JointRun> Executor::current_joint_run() {
+  for (bool was_queued = false; !joint_runs_.empty(); was_queued = true) {
+    if (const std::shared_ptr<JointRun> run = joint_runs_.front().lock()) {
+      if (was_queued) run->start = std::chrono::steady_clock::now();
+      return run;
+    }
+    joint_runs_.pop_front();
+  }
+  return nullptr;
+}
+
 void Executor::execute_in_pieces(const graph::Step& step) {
   std::vector<graph::Step> pieces = graph::split_at_meetings(step);
   metrics_.executions += std::ssize(pieces) - 1;
@@ -315,11 +328,12 @@ Stream::Rest Executor::execute(const StepPtr& shared) {
   }
   const target::Target& target = engine_->target();
   // Collectives on the transport notice a peer's failure themselves.
-  std::shared_ptr<const JointRun> joint_run;
+  std::shared_ptr<JointRun> joint_run;
   if (step.program->is_joint && !target.calls_transport) {
     const std::scoped_lock lock(failure_mutex_);
-    joint_run_ = joint_run =
-        std::make_shared<JointRun>(JointRun{step.program, std::chrono::steady_clock::now()});
+    current_joint_run();
+    joint_run = std::make_shared<JointRun>(step.program, std::chrono::steady_clock::now());
+    joint_runs_.push_back(joint_run);
   }
   const Timeline::Span span(timeline_, metrics_.execute_nanoseconds, "execute");
   const auto start = std::chrono::steady_clock::now();

@@ -147,12 +147,14 @@ class Executor {
   std::exception_ptr unreported_;
   EffectFailureHandler on_effect_failure_;
   std::shared_ptr<Gate> gate_;
-  // It lives while an accelerator runs that program.
+  // It lives while an accelerator has that program.
   struct JointRun {
     std::shared_ptr<const graph::Program> program;
     std::chrono::steady_clock::time_point start;
   };
-  std::weak_ptr<const JointRun> joint_run_;
+  // The one that runs, or null. Under `failure_mutex_`.
+  std::shared_ptr<const JointRun> current_joint_run();
+  std::deque<std::weak_ptr<JointRun>> joint_runs_;
 
   Stream stream_;  // Last, so that its tasks finish while the rest is alive.
 };
