@@ -153,9 +153,9 @@ class Run {
           // Where the array would start, if this part of it lay there.
           for (const auto& [area, home] : parted) {
             const auto place = reinterpret_cast<intptr_t>(parts.data()) + home->offset;
+            const auto address = place - start * byte_size(home->type->dtype);
             // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside any object.
-            areas[area] =
-                reinterpret_cast<std::byte*>(place - start * byte_size(home->type->dtype));
+            areas[area] = reinterpret_cast<std::byte*>(address);
           }
           own->run({areas, Threads::own()}, start, std::min(start + kPart, count));
         }

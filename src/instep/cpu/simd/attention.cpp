@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "instep/cpu/simd/scores.h"
 
@@ -257,7 +258,7 @@ class Backward {
       };
       const auto first = std::ranges::find_if(windows_, sees);
       if (first == windows_.end()) continue;
-      const Window& last = *std::find_if(windows_.rbegin(), windows_.rend(), sees);
+      const Window& last = *std::ranges::find_if(windows_ | std::views::reverse, sees);
       multiply(strided(sums).from(key),
                strided(pairs).from(first->top, key - all.begin).transposed(),
                for_queries.from(first->top),

@@ -6,7 +6,7 @@ namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET {
 namespace {
 
 INSTEP_SIMD void apply(MaskRow mask, int64_t key, int64_t count, float* scores) {
-  if (mask.is_seen) {
+  if (mask.is_seen != nullptr) {
     const auto* const is_seen = reinterpret_cast<const uint8_t*>(mask.is_seen + key);
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) scores[i] += is_seen[i] != 0 ? 0 : -kInfinity;

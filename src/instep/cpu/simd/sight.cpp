@@ -39,7 +39,7 @@ INSTEP_SIMD Sight sight_of(const float* addends, int64_t count, float hidden) {
 }  // namespace
 
 INSTEP_SIMD void survey(MaskRow mask, int64_t keys, bool is_whole, Sight* sights) {
-  if (mask.is_seen) {
+  if (mask.is_seen != nullptr) {
     for (int64_t first = 0; first < keys; first += kKeysInAChunk)
       *sights++ = sight_of(mask.is_seen + first, std::min(kKeysInAChunk, keys - first));
     return;

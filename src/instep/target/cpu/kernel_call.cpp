@@ -1,6 +1,7 @@
 #include "instep/target/cpu/kernel_call.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace instep::target {
 namespace {
@@ -12,8 +13,8 @@ bool keeps_order(const hlo::Instruction& op) {
 
 // The place among a fragment's parameters of what a value is, in another shape at most. Or -1.
 int parameter_behind(const hlo::Block& body, int value) {
-  for (auto op = body.instructions.rbegin(); op != body.instructions.rend(); ++op) {
-    if (op->name == "stablehlo.reshape" && op->results[0] == value) value = op->operands[0];
+  for (const auto& op : body.instructions | std::views::reverse) {
+    if (op.name == "stablehlo.reshape" && op.results[0] == value) value = op.operands[0];
   }
   const auto found = std::ranges::find(body.arguments, value);
   return found == body.arguments.end() ? -1 : static_cast<int>(found - body.arguments.begin());
