@@ -10,7 +10,6 @@ from unittest import mock
 import collective_programs as programs
 import pytest
 import torch
-import torch.distributed as dist
 
 import instep
 from support import INSTEP, Job, counting, launch_by, write_script
@@ -207,26 +206,16 @@ def test_groups_that_make_different_calls_raise(fault):
     assert "pass CPU tensors" in str(caught.value)
 
 
-def test_what_no_program_can_carry_goes_through_the_host(capfd):
+def test_a_group_that_does_not_tile_the_job_meets_alone():
     def work():
-        dist.init_process_group("xla")
         own, got = ones() * instep.ordinal(), []
         with counting() as grown:
-            if instep.ordinal() < 2:
-                got.append(instep.all_reduce(own + 1, group=[0, 1]).tolist())
-            if instep.ordinal() == 2:
-                dist.send(own, 0)
-            if instep.ordinal() == 0:
-                dist.recv(own, 2)
+            if instep.ordinal() != 1:
+                got.append(instep.all_gather(own[:1] + 1, group=[2, 0]).tolist())
             got.append(instep.all_reduce(own).tolist())
         return got, grown["fallbacks"]
 
-    got, fallbacks = launch_strictly("shared memory", work, replicas=3)[0]
-    assert got == [[3.0] * 4, [5.0] * 4]
-    assert sum(fallbacks.values()) == 2
-    told = capfd.readouterr().err
-    assert re.search(rf"all_reduce at {LINE} went through the host.*instep.Mesh", told)
-    assert re.search(rf"at {LINE} went through the host.*instep.permute", told)
+    assert launch_strictly("threads", work, replicas=3)[0] == ([[3, 1], [3] * 4], {})
 
 
 def test_a_wrong_switch_is_refused(monkeypatch):

@@ -96,6 +96,19 @@ def test_no_replica_gets_what_a_peers_bad_index_has_touched(results):
     assert "index 3 is out of range" in error
 
 
+def test_empty_indices_do_not_vouch_for_others(results):
+    [error] = results["a_bad_index_beside_empty_ones"]
+    assert "index 3 is out of range" in error
+
+
+def test_two_devices_send_to_each_other_while_the_rest_go_on(results):
+    [(replicas, log)] = results["messages"]
+    assert replicas == [(pytest.approx([1, math.exp(3), 1, math.exp(1)]), {})] * 4
+    # The mock numbers its devices from the last replica.
+    pairs = [event for event in log if "meets on" in event and len(event.split()) == 5]
+    assert sorted(pairs) == ["1 meets on 2 0"] * 2 + ["3 meets on 2 0"] * 2
+
+
 def test_accelerates_mixed_precision_is_autocast_on_every_platform(results):
     [found] = results["mixed_precision"]
     for (_, precision), (dtype, weights) in found.items():

@@ -14,6 +14,7 @@
 #include <cstdlib>
 #include <dlfcn.h>
 #include <fstream>
+#include <map>
 #include <sstream>
 #include <string>
 #include <thread>
@@ -231,10 +232,15 @@ PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
   if (nodes == 1 || replicas <= 1) return real->PJRT_LoadedExecutable_Execute(args);
 
   if (has_fault("lost chip") && node == 1) return refuse("The chip is lost.");
-  static int launches = 0;
-  const auto key = [launch = ++launches](PJRT_Device* device, size_t argument) {
-    const auto place = std::find(devices, devices + nodes, device) - devices;
-    return std::to_string(launch) + " " + std::to_string(place) + " " + std::to_string(argument);
+  const auto place_of = [](PJRT_Device* device) {
+    return " " + std::to_string(std::find(devices, devices + nodes, device) - devices);
+  };
+  std::string party;
+  for (size_t i = 0; i < replicas; ++i) party += place_of(cast.addressable_devices[i]);
+  note("meets on" + party);
+  static std::map<std::string, int> launches;
+  const auto key = [&, launch = ++launches[party]](PJRT_Device* device, size_t argument) {
+    return std::to_string(launch) + party + place_of(device) + " " + std::to_string(argument);
   };
   for (size_t i = 0; i < args->num_args; ++i)
     put(key(args->execute_device, i), encode(args->argument_lists[0][i]));

@@ -4,6 +4,7 @@ import os
 import pickle
 
 import torch
+import torch.distributed as dist
 from common import PLAN, Net, batches, error_of, folder, loss_of, record, sgd
 
 import instep
@@ -76,6 +77,16 @@ def a_bad_index_on_one_replica():
 
     error_of(lambda: on_each(work, "doubt"))
     return pickle.loads((folder() / "doubt-0").read_bytes())
+
+
+def a_bad_index_beside_empty_ones():
+    def work():
+        table = torch.ones(3, 3).to("xla")
+        rows = torch.zeros(0, dtype=torch.long).to("xla")
+        picked = table[rows].sum() + table[(table[0] * 3).long()].sum()
+        return error_of(picked.item)
+
+    return on_each(work, "empty")[0][0]
 
 
 def mixed_precision():
@@ -154,6 +165,19 @@ def tpus():
     return on_each(lambda: (train(tensor=2), dict(os.environ)), "tpus")
 
 
+def messages():
+    def work():
+        dist.init_process_group("xla")
+        own, got = torch.full((2, 3), float(instep.ordinal())).to("xla"), torch.ones(6).to("xla")
+        if instep.ordinal() in (1, 3):
+            other = 4 - instep.ordinal()
+            for work in dist.isend(own.exp(), other), dist.irecv(got, other):
+                work.wait()
+        return instep.all_gather(got[:1]).tolist(), instep.metrics()["fallbacks"]
+
+    return on_each(work, "messages")
+
+
 def after_the_device_has_started():
     torch.ones(1, device=instep.device())
     held = error_of(lambda: instep.launch(print))
@@ -165,4 +189,5 @@ if __name__ == "__main__":
     cases = [gpus, gpus_again, one_replica_alone_uses_its_device, replicas_that_differ]
     cases += [a_peer_that_fails_inside_a_program, a_plugin_that_does_not_join_processes]
     cases += [steps_on_a_slow_chip, a_bad_index_on_one_replica, a_step_in_pieces, mixed_precision]
-    record([*cases, tpus, after_the_device_has_started], 0)
+    cases += [a_bad_index_beside_empty_ones]
+    record([*cases, tpus, messages, after_the_device_has_started], 0)

@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import instep
-from instep._runtime import platforms
 
 
 def check(actual, expected):
@@ -171,9 +170,7 @@ def check_ddp(has_spare, micro_batches):
             optimizer.zero_grad()
     after = instep.metrics()
     assert after["executions"] - before["executions"] == micro_batches + has_spare
-    # On an accelerator, the sends and receives before this have gone through the host.
-    fallbacks = {} if platforms.current_name() == "cpu" else before["fallbacks"]
-    assert (after["compilations"], after["fallbacks"]) == (before["compilations"], fallbacks)
+    assert (after["compilations"], after["fallbacks"]) == (before["compilations"], {})
     check(model.state_dict(), oracle.state_dict())
 
 

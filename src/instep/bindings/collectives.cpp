@@ -37,6 +37,7 @@ void bind_replicas(py::module_& module) {
   module.def("world_size", [] { return Replica::current().size(); });
   module.def("job_number", [] { return Replica::current().job_number(); });
   module.def("next_serial", [] { return Replica::current().next_serial(); });
+  module.def("set_team", unlocked([](const Group& team) { Replica::current().set_team(team); }));
   module.def("finish", unlocked([] { Replica::current().finish(); }));
   module.def("abandon", unlocked([](c10::DeviceIndex index, const std::string& reason) {
                Replica::at(index).abandon(reason);

@@ -48,7 +48,8 @@ py::list describe_pieces(const graph::Program& program, const target::Target& ta
   py::list pieces;
   int64_t held = 0;
   const auto add = [&](const graph::Program& piece) {
-    pieces.append(py::make_tuple(target.print(piece, /*with_lines=*/true), piece.is_joint, held));
+    pieces.append(
+        py::make_tuple(target.print(piece, /*with_lines=*/true), piece.party().size(), held));
   };
   const std::vector<size_t> cuts = target.cuts(program);
   if (cuts.empty()) {

@@ -20,9 +20,9 @@ Topology describe_devices(const std::string& library, const std::string& name,
 }
 
 auto compile(const Topology& topology, const std::string& platform, std::string stablehlo,
-             bool is_joint, decltype(pjrt::CompileOptions::flags) flags) {
-  pjrt::CompileOptions options = target::of_accelerator(platform).compile_options(
-      is_joint, static_cast<int>(topology.device_count()));
+             int party_size, decltype(pjrt::CompileOptions::flags) flags) {
+  pjrt::CompileOptions options =
+      target::of_accelerator(platform).compile_options(party_size > 0, party_size);
   options.flags.merge(flags);
   const pjrt::Cost cost = topology.compile(std::move(stablehlo), options);
   return std::tuple(cost.arguments, cost.outputs, cost.donated, cost.temporaries, cost.code);

@@ -17,12 +17,17 @@ using Lists = std::vector<Tensors>;
 // sends and receives have something left to do.
 class Work final : public c10d::Work {
  public:
-  Work(Tensors results, Replica& replica) : results_(std::move(results)), replica_(replica) {}
+  // It has made the messages that were posted since there were `first`.
+  Work(Tensors results, Replica& replica, int64_t first)
+      : results_(std::move(results)),
+        replica_(replica),
+        first_(first),
+        end_(replica.posted().count()) {}
 
   bool isCompleted() override { return wait(kNoTimeout); }
   bool isSuccess() const override { return true; }
   bool wait(std::chrono::milliseconds /*timeout*/) override {
-    replica_.run_deferred();
+    replica_.posted().run_for(first_, end_);
     return true;
   }
   Tensors result() override { return results_; }
@@ -36,6 +41,8 @@ class Work final : public c10d::Work {
  private:
   Tensors results_;
   Replica& replica_;
+  int64_t first_;
+  int64_t end_;
 };
 
 Reduce reduce_of(const c10d::ReduceOp& op) {
@@ -100,8 +107,10 @@ class Backend final : public c10d::Backend {
   void setTimeout(std::chrono::milliseconds /*timeout*/) override {}
   // Sends and receives wait for each other anyway.
   bool supportsCoalescing() const override { return true; }
-  void startCoalescing() override {}
-  WorkPtr endCoalescing() override { return done({}); }
+  void startCoalescing() override { coalescing_from_ = replica_.posted().count(); }
+  WorkPtr endCoalescing() override {
+    return c10::make_intrusive<Work>(Tensors(), replica_, coalescing_from_);
+  }
 
   WorkPtr barrier(const c10d::BarrierOptions& /*options*/) override {
     collective::barrier(group_);
@@ -226,7 +235,7 @@ class Backend final : public c10d::Backend {
     messages.send(inputs.at(0), group_.at(options.rootRank), kCollectiveTag);
     const Tensors received = rank_ == options.rootRank ? outputs.at(0) : Tensors();
     if (rank_ == options.rootRank) receive_from_each(messages, received);
-    messages.run(group_);
+    messages.run();
     return done(received);
   }
 
@@ -235,20 +244,19 @@ class Backend final : public c10d::Backend {
     Messages messages("scatter");
     if (rank_ == options.rootRank) send_to_each(messages, inputs.at(0));
     messages.receive(outputs.at(0), group_.at(options.rootRank), kCollectiveTag);
-    messages.run(group_);
+    messages.run();
     return done(outputs);
   }
 
   WorkPtr send(Tensors& tensors, int target, int tag) override {
-    for (const at::Tensor& x : tensors)
-      replica_.deferred(x.device()).send(x, group_.at(target), tag);
+    for (const at::Tensor& x : tensors) replica_.posted().send(x, group_.at(target), tag);
     return done(tensors);
   }
 
   WorkPtr recv(Tensors& tensors, int source, int tag) override {
-    for (const at::Tensor& x : tensors)
-      replica_.deferred(x.device()).receive(x, group_.at(source), tag);
-    return done(tensors);
+    const int64_t first = replica_.posted().count();
+    for (const at::Tensor& x : tensors) replica_.posted().receive(x, group_.at(source), tag);
+    return c10::make_intrusive<Work>(tensors, replica_, first);
   }
 
   WorkPtr recvAnysource(Tensors& /*tensors*/, int /*tag*/) override {
@@ -300,10 +308,12 @@ class Backend final : public c10d::Backend {
     Messages messages(std::move(name));
     send_to_each(messages, sent);
     receive_from_each(messages, received);
-    messages.run(group_);
+    messages.run();
   }
 
-  WorkPtr done(Tensors results) { return c10::make_intrusive<Work>(std::move(results), replica_); }
+  WorkPtr done(Tensors results) {
+    return c10::make_intrusive<Work>(std::move(results), replica_, replica_.posted().count());
+  }
 
   WorkPtr store(const Tensors& outputs, const Tensors& results) {
     for (size_t i = 0; i < outputs.size(); ++i) overwrite(outputs[i], results[i]);
@@ -312,6 +322,7 @@ class Backend final : public c10d::Backend {
 
   Group group_;
   Replica& replica_;
+  int64_t coalescing_from_ = 0;
 };
 
 }  // namespace

@@ -34,6 +34,11 @@ std::string describe_messages(std::string_view verb, std::string_view prepositio
   return words;
 }
 
+std::string describe_party(const Group& party) {
+  if (party.back() - party.front() + 1 != std::ssize(party)) return text("[", join(party), "]");
+  return text(party.front(), " to ", party.back());
+}
+
 std::string describe_among(const Collective& call, std::string members,
                            const std::vector<hlo::Type>& inputs) {
   std::vector<std::string> parts{std::move(members)};
@@ -96,10 +101,13 @@ std::string Collective::describe(const std::vector<hlo::Type>& inputs) const {
 graph::Meeting Collective::meeting(const std::vector<hlo::Type>& inputs) const {
   constexpr std::array kKindNames{"barrier",        "all_reduce", "all_gather",
                                   "reduce_scatter", "all_to_all", "permute"};
-  return {.description =
-              describe_among(*this, text("groups like [", join(first_tile(group)), "]"), inputs),
+  const Group shape = first_tile(places_in(party, group));
+  const std::string members =
+      text("groups like [", join(hlo::pick(party, shape)), "] among ", describe_party(party));
+  return {.description = describe_among(*this, members, inputs),
           .kind = is_broadcast() ? "broadcast" : kKindNames.at(static_cast<size_t>(kind)),
-          .group_size = std::ssize(group)};
+          .group_size = std::ssize(group),
+          .party = party};
 }
 
 std::vector<int64_t> Collective::encode() const {
@@ -110,6 +118,7 @@ std::vector<int64_t> Collective::encode() const {
     words.insert(words.end(), list.begin(), list.end());
   };
   append(group);
+  append(party);
   append(route);
   for (const hlo::Type& type : received) {
     words.push_back(static_cast<int64_t>(type.dtype));
@@ -131,6 +140,7 @@ Collective Collective::decode(std::span<const int64_t> words) {
   collective.split_dim = *next++;
   collective.join_dim = *next++;
   collective.group = list();
+  collective.party = list();
   collective.route = list();
   while (next != words.end()) {
     const auto dtype = static_cast<hlo::DType>(*next++);

@@ -23,6 +23,9 @@ struct Collective {
   Reduce op = Reduce::kSum;
   // Resolved.
   Group group;
+  // In lockstep, those who launch it together, in rising order. Their groups are shifts of this
+  // one.
+  Group party;
   // The dimension that is divided among the ranks, and the one along which their parts are joined.
   int64_t split_dim = 0;
   int64_t join_dim = 0;
@@ -45,7 +48,7 @@ struct Collective {
   hlo::Type output_type(hlo::Type input) const;
 
   std::string describe(const std::vector<hlo::Type>& inputs) const;
-  // As all the groups that tile the job see it.
+  // As all the groups that tile its party see it.
   graph::Meeting meeting(const std::vector<hlo::Type>& inputs) const;
 
   // To and from the integers that make it part of an op's signature. The name and the line travel

@@ -21,29 +21,29 @@ struct Ballot {
   bool is_sure;
 };
 
-// Talks with all replicas, in the name of a program's first collective. So the transport raises,
+// Talks with a program's party, in the name of its first collective. So the transport raises,
 // with both lines, if they do not agree on that.
 class Poll {
  public:
   Poll(transport::Peers& peers, const graph::Program& program)
-      : peers_(peers), everyone_(hlo::dim_range(0, peers.size())) {
+      : peers_(peers), party_(program.party().begin(), program.party().end()) {
     for (size_t i = 0; i < program.calls.size() && description_.empty(); ++i) {
       const auto& meeting = program.calls[i]->meeting;
       if (meeting) std::tie(description_, line_) = std::tie(meeting->description, program.lines[i]);
     }
   }
 
-  const Group& everyone() const { return everyone_; }
+  const Group& party() const { return party_; }
   std::string_view description() const { return description_; }
   Line line() const { return line_; }
 
-  // All replicas' lists, which are of one length, in a row.
+  // All their lists, which are of one length, in a row.
   template <class T>
   std::vector<T> gather(std::vector<T> own) const {
-    std::vector<T> all(own.size() * everyone_.size());
+    std::vector<T> all(own.size() * party_.size());
     const std::array buffers{buffer_of(own), buffer_of(all)};
     transport::run(peers_, {.kind = transport::Kind::kAllGather,
-                            .members = everyone_,
+                            .members = party_,
                             .description = description_,
                             .line = line_,
                             .inputs = std::span(buffers).first(1),
@@ -59,12 +59,12 @@ class Poll {
   }
 
   transport::Peers& peers_;
-  Group everyone_;
+  Group party_;
   std::string_view description_;
   Line line_ = nullptr;
 };
 
-// Where the first replica's program parts from that of the first who differs. All replicas call it.
+// Where the first replica's program parts from that of the first who differs. The party calls it.
 std::string find_difference(const Poll& poll, const graph::Program& program,
                             const std::vector<Ballot>& ballots) {
   const auto is_other = [&](const Ballot& each) { return each.digest != ballots[0].digest; };
@@ -79,12 +79,13 @@ std::string find_difference(const Poll& poll, const graph::Program& program,
   transport::FixedText<512> account;
   account.assign(advice::account_of(program, parting));
   const auto accounts = poll.gather(std::vector{account});
+  const int64_t first = poll.party()[0];
   if (accounts[0].view() == accounts[other].view()) {
-    return text("replica 0 ", accounts[0].view(), ", and replica ", other,
+    return text("replica ", first, " ", accounts[0].view(), ", and replica ", poll.party()[other],
                 " does so with other inputs, offsets or constants");
   }
-  return text("replica 0 ", accounts[0].view(), ", where replica ", other, " ",
-              accounts[other].view());
+  return text("replica ", first, " ", accounts[0].view(), ", where replica ", poll.party()[other],
+              " ", accounts[other].view());
 }
 
 }  // namespace
@@ -114,7 +115,7 @@ Lockstep::Admission Lockstep::admit(const graph::Step& step, const std::function
       if (differences_.size() >= kDifferencesKept) differences_.clear();
       std::string& difference = differences_[KeyHash()(digests)];
       if (difference.empty()) difference = find_difference(poll, program, ballots);
-      if (replica_.ordinal() == 0) executor.advisor().note_difference(difference);
+      if (replica_.ordinal() == poll.party()[0]) executor.advisor().note_difference(difference);
     }
     // A lone collective waits here until the others have come to theirs.
     if (!own.is_lone) return Admission::kRefused;
@@ -124,7 +125,7 @@ Lockstep::Admission Lockstep::admit(const graph::Step& step, const std::function
     build();
     poll.gather(std::vector{own});
   }
-  if (replica_.shares_client()) await_quorum(replica_, poll.everyone());
+  if (replica_.shares_client()) await_quorum(replica_, poll.party());
   return std::ranges::all_of(ballots, &Ballot::is_sure) ? Admission::kSure : Admission::kInDoubt;
 }
 
@@ -136,10 +137,10 @@ void Lockstep::confirm(const graph::Step& step) {
 
 void Lockstep::refuse(const graph::Step& step) {
   const graph::Program& program = *step.program;
-  const Group everyone = hlo::dim_range(0, replica_.size());
-  transport::run(replica_.peers(), {.members = everyone,
-                                    .description = "off a step that would run out of memory",
-                                    .line = program.line_near(program.calls.size() - 1)});
+  transport::run(replica_.peers(),
+                 {.members = program.is_joint ? program.party() : std::span(replica_.team()),
+                  .description = "off a step that would run out of memory",
+                  .line = program.line_near(program.calls.size() - 1)});
 }
 
 void Lockstep::watch(const graph::Program& program, std::chrono::duration<double> running) const {
@@ -148,8 +149,7 @@ void Lockstep::watch(const graph::Program& program, std::chrono::duration<double
   if (running < kPatience) return;
   const Poll poll(replica_.peers(), program);
   replica_.peers().watch(
-      {.members = poll.everyone(), .description = poll.description(), .line = poll.line()},
-      running);
+      {.members = poll.party(), .description = poll.description(), .line = poll.line()}, running);
 }
 
 }  // namespace instep::collective

@@ -13,8 +13,10 @@ class Lockstep final : public runtime::Gate {
  public:
   // It ends each error about replicas that disagree.
   static constexpr std::string_view kRule =
-      " On a TPU or GPU, and under --strict, all replicas of the job must make each collective of "
-      "device tensors, each in its own group. For one that only some make, pass CPU tensors.";
+      " On a TPU or GPU, and under --strict, all replicas of the job, or of a pipeline's stage, "
+      "must make each collective of "
+      "device tensors, each in its own group. For one that only some make, pass CPU tensors. "
+      "What is sent from the device must be received on it.";
 
   explicit Lockstep(const Replica& replica) : replica_(replica) {}
 

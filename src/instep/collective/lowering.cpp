@@ -104,13 +104,13 @@ Values after_the_first(Values inputs, Value rank) {
 
 // `devices` is the number that XLA can reach, or zero if the transport must carry it.
 Values lower_collective(const Values& inputs, const std::string& name,
-                        const std::vector<int64_t>& encoded, int64_t devices, bool is_in_lockstep,
-                        const Number& rank, const Number& replica, const Number& line) {
+                        const std::vector<int64_t>& encoded, int64_t devices, const Number& rank,
+                        const Number& replica, const Number& line) {
   Collective collective = Collective::decode(encoded);
   collective.name = name;
+  const bool is_in_lockstep = !collective.party.empty();
   if (is_in_lockstep) context().meet(collective.meeting(types_of(inputs)));
-  const auto groups =
-      devices > 0 ? native_groups(collective, devices, is_in_lockstep) : std::nullopt;
+  const auto groups = devices > 0 ? native_groups(collective, devices) : std::nullopt;
   if (groups && is_in_lockstep) {
     Values results;
     const Value own = rank.to(DType::kI32);
@@ -147,24 +147,29 @@ Tensors staged(const Tensors& inputs, Line line) {
 
 }  // namespace
 
-bool can_record(const Collective& collective, const Replica& replica) {
-  return !replica.is_in_lockstep() || native_groups(collective, replica.size(), true);
-}
-
-Tensors record(const Collective& collective, const Tensors& inputs, const Replica& replica) {
+Tensors record(const Collective& collective, const Tensors& inputs, const Replica& replica,
+               bool stands_apart) {
   static const auto* schema = new c10::FunctionSchema(torch::jit::parseSchema(
       "instep::collective(Tensor[] inputs, str name, int[] encoded, int devices, "
-      "bool is_in_lockstep, int rank, int replica, int line, Device device) -> Tensor[]"));
+      "int rank, int replica, int line, Device device) -> Tensor[]"));
   static auto* op = new device::Op(lowering_of(lower_collective));
   device::Device& device = replica.device();
   const bool is_native = replica.shares_client() || !device.target().calls_transport;
-  const bool is_in_lockstep = replica.is_in_lockstep();
-  return record_op(*op, *schema,
-                   {is_in_lockstep ? staged(inputs, collective.line) : inputs, collective.name,
-                    collective.encode(), is_native ? replica.size() : 0, is_in_lockstep,
-                    rank_in(collective.group, replica), static_cast<int64_t>(replica.index()),
-                    reinterpret_cast<int64_t>(collective.line), device.id()},
-                   collective.line);
+  const bool is_in_lockstep = !collective.party.empty();
+  stands_apart |= is_in_lockstep && collective.party != replica.team();
+  const Tensors operands = is_in_lockstep ? staged(inputs, collective.line) : inputs;
+  if (stands_apart) device.executor().record().launch();
+  Tensors results =
+      record_op(*op, *schema,
+                {operands, collective.name, collective.encode(), is_native ? replica.size() : 0,
+                 rank_in(collective.group, replica), static_cast<int64_t>(replica.index()),
+                 reinterpret_cast<int64_t>(collective.line), device.id()},
+                collective.line);
+  if (stands_apart) {
+    device.executor().record().launch();
+    device.executor().pace();
+  }
+  return results;
 }
 
 }  // namespace instep::collective

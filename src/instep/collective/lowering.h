@@ -4,10 +4,9 @@
 
 namespace instep::collective {
 
-// In lockstep, only what StableHLO can express.
-bool can_record(const Collective& collective, const Replica& replica);
-
-// Records a collective on device tensors as an effect of the step.
-Tensors record(const Collective& collective, const Tensors& inputs, const Replica& replica);
+// Records a collective on device tensors as an effect of the step. A program has one party, so
+// one that is not the team's, or `stands_apart`, gets a program of its own.
+Tensors record(const Collective& collective, const Tensors& inputs, const Replica& replica,
+               bool stands_apart = false);
 
 }  // namespace instep::collective

@@ -115,14 +115,14 @@ Value fetch_natively(const Collective& collective, Value x, Value rank,
 
 }  // namespace
 
-std::optional<DeviceGroups> native_groups(const Collective& collective, int64_t devices,
-                                          bool is_in_lockstep) {
+std::optional<DeviceGroups> native_groups(const Collective& collective, int64_t devices) {
+  const Group& party = collective.party;
+  if (auto tiles = party.empty() ? std::nullopt
+                                 : tile(places_in(party, collective.group), std::ssize(party)))
+    return DeviceGroups{.lists = *std::move(tiles), .are_replicas = true};
   if (collective.kind == Kind::kExchange || devices % std::ssize(collective.group) != 0)
     return std::nullopt;
-  if (!is_in_lockstep) return DeviceGroups{.lists = partition_around(collective.group, devices)};
-  auto tiles = tile(collective.group, devices);
-  if (!tiles) return std::nullopt;
-  return DeviceGroups{.lists = *std::move(tiles), .are_replicas = true};
+  return DeviceGroups{.lists = partition_around(collective.group, devices)};
 }
 
 Value native_collective(const Collective& collective, Value x, Value rank,

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "instep/advice/strict.h"
+#include "instep/collective/courier.h"
 #include "instep/collective/lockstep.h"
 #include "instep/collective/messages.h"
 
@@ -40,6 +41,8 @@ void Replica::join(std::shared_ptr<transport::Peers> peers, bool shares_client) 
   is_strict_ = advice::is_strict_by_environment();
   peers_ = std::move(peers);
   shares_client_ = shares_client;
+  team_ = hlo::dim_range(0, size());
+  courier_ = nullptr;
   serials_ = 0;
   ++job_number_;
   must_watch_steps_ = true;
@@ -67,7 +70,7 @@ device::Device& Replica::device() const {
 }
 
 void Replica::finish() {
-  run_deferred();
+  posted().run_for(hlo::dim_range(0, size()));
   if (device::Device::find(index_)) {
     device().executor().launch_effects();
     device().executor().wait();
@@ -76,19 +79,27 @@ void Replica::finish() {
 }
 
 void Replica::abandon(const std::string& reason) {
-  deferred_ = nullptr;
+  posted_ = nullptr;
+  courier_ = nullptr;
   if (peers_) peers_->fail(reason);
   if (device::Device::find(index_)) device().executor().discard_effects();
 }
 
-Messages& Replica::deferred(c10::Device device) {
-  if (deferred_ && deferred_->device() != device) run_deferred();
-  if (!deferred_) deferred_ = std::make_shared<Messages>("send and recv");
-  return *deferred_;
+void Replica::set_team(const Group& team) {
+  Group members = resolve(team, *this, "a pipeline");
+  std::ranges::sort(members);
+  device().executor().launch_effects();
+  team_ = std::move(members);
 }
 
-void Replica::run_deferred() {
-  if (deferred_) std::exchange(deferred_, nullptr)->run(hlo::dim_range(0, size()));
+Messages& Replica::posted() {
+  if (!posted_) posted_ = std::make_shared<Messages>("send and recv");
+  return *posted_;
+}
+
+Courier& Replica::courier() {
+  if (!courier_) courier_ = std::make_shared<Courier>(*this);
+  return *courier_;
 }
 
 Group resolve(const Group& group, const Replica& replica, std::string_view call) {

@@ -11,7 +11,11 @@
 
 namespace instep::collective {
 
+class Courier;
 class Messages;
+
+// Some replicas, by their ordinals in the order of their ranks. Empty stands for all.
+using Group = std::vector<int64_t>;
 
 // A device's place in a job. It hangs off the device, not the thread, because autograd runs
 // backward on threads of its own.
@@ -38,20 +42,22 @@ class Replica {
   bool has_peers() const { return peers_ != nullptr; }
   transport::Peers& peers() const { return *peers_; }
   bool shares_client() const { return shares_client_; }
-  // Whether all replicas must launch each collective of the device together, in equal programs. So
+  // Whether its team must launch each collective of the device together, in equal programs. So
   // it is on an accelerator, and wherever INSTEP_STRICT was set at joining.
   bool is_in_lockstep() const;
+  // The replicas that are meant to run the same programs as this one, in rising order. All, unless
+  // a pipeline has made them those of its stage.
+  const Group& team() const { return team_; }
+  void set_team(const Group& team);
 
   // 1, 2, 3 and so on within a job, so replicas that make things in one order number them alike.
   int next_serial() { return ++serials_; }
   // Tells this job from earlier ones on the same device.
   int job_number() const { return job_number_; }
 
-  // The sends and receives that were started but not yet run. One on `device` is about to join
-  // them.
-  Messages& deferred(c10::Device device);
-  // It is called before any other collective.
-  void run_deferred();
+  // The sends and receives that were started but not yet run.
+  Messages& posted();
+  Courier& courier();
 
  private:
   c10::DeviceIndex index_ = 0;
@@ -61,11 +67,10 @@ class Replica {
   mutable std::atomic<bool> must_watch_steps_ = false;
   int serials_ = 0;
   int job_number_ = 0;
-  std::shared_ptr<Messages> deferred_;
+  Group team_{0};
+  std::shared_ptr<Messages> posted_;
+  std::shared_ptr<Courier> courier_;
 };
-
-// Some replicas, by their ordinals in the order of their ranks. Empty stands for all.
-using Group = std::vector<int64_t>;
 
 // Spells out an empty group, and checks that the replica may use it in `call`.
 Group resolve(const Group& group, const Replica& replica, std::string_view call);

@@ -5,8 +5,11 @@
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
 
+#include "instep/collective/courier.h"
 #include "instep/collective/lowering.h"
+#include "instep/collective/messages.h"
 #include "instep/collective/rehearsed.h"
+#include "instep/collective/tiling.h"
 #include "instep/lower/dtype.h"
 #include "instep/transport/algorithms.h"
 
@@ -64,29 +67,6 @@ Tensors run_on_host(const Collective& collective, const Tensors& inputs, const R
   return arrived;
 }
 
-Tensors run_in_step(const Collective& collective, const Tensors& inputs, const Replica& replica) {
-  teach_rehearsal(collective, inputs, [&replica](const Collective& call, const Tensors& known) {
-    return run_on_host(call, known, replica, /*is_on_stream=*/true);
-  });
-  return record(collective, inputs, replica);
-}
-
-// For device tensors that no program can carry.
-Tensors run_through_host(const Collective& collective, Tensors tensors, const Replica& replica) {
-  if (replica.device().count_fallback(collective.name)) {
-    TORCH_WARN(collective.name, " at ", *collective.line, " went through the host, because ",
-               collective.kind == Kind::kExchange
-                   ? "it needs messages between pairs of replicas, which an accelerator's programs "
-                     "lack. Instep's own collectives, such as instep.permute, stay on the device."
-                   : "shifts of its group do not cover the job. The groups of an instep.Mesh stay "
-                     "on the device.");
-  }
-  for (at::Tensor& x : tensors) x = x.cpu();
-  tensors = run_on_host(collective, tensors, replica);
-  for (at::Tensor& x : tensors) x = x.to(replica.device().id());
-  return tensors;
-}
-
 // A group of one needs nobody.
 Tensors run_alone(const Collective& collective, const Tensors& inputs) {
   Tensors outputs;
@@ -119,6 +99,17 @@ at::Tensor as_dtype(const at::Tensor& plain, at::ScalarType dtype) {
 
 }  // namespace
 
+Tensors run_in_step(Collective collective, const Tensors& inputs, const Replica& replica,
+                    bool stands_apart) {
+  if (replica.is_in_lockstep()) {
+    collective.party = party_for(collective.group, stands_apart ? Group() : replica.team());
+    teach_rehearsal(collective, inputs, [&replica](const Collective& call, const Tensors& known) {
+      return run_on_host(call, known, replica, /*is_on_stream=*/true);
+    });
+  }
+  return record(collective, inputs, replica, stands_apart);
+}
+
 at::Tensor as_plain(const at::Tensor& x) {
   at::Tensor resolved = x.resolve_conj().resolve_neg();
   if (lower::find_dtype(x.scalar_type())) return resolved;
@@ -145,12 +136,12 @@ Tensors run(Collective collective, const Tensors& inputs, std::optional<c10::Dev
       (collective.kind != Kind::kExchange || !replica.has_peers())) {
     return run_alone(collective, inputs);
   }
-  replica.run_deferred();
+  if (collective.kind != Kind::kExchange) replica.posted().run_for(collective.group);
   if (!collective.line) collective.line = host().user_line();
-  Tensors outputs = !is_on_device ? run_on_host(collective, plain, replica)
-                    : can_record(collective, replica)
-                        ? run_in_step(collective, plain, replica)
-                        : run_through_host(collective, plain, replica);
+  if (is_on_device && collective.kind == Kind::kExchange && replica.is_in_lockstep())
+    return replica.courier().exchange(collective, plain);
+  Tensors outputs = is_on_device ? run_in_step(collective, plain, replica)
+                                 : run_on_host(collective, plain, replica);
   for (size_t i = 0; collective.kind != Kind::kExchange && i < outputs.size(); ++i) {
     outputs[i] = as_dtype(outputs[i], inputs[i].scalar_type());
   }

@@ -10,6 +10,23 @@ Group first_tile(Group group) {
   return group;
 }
 
+Group places_in(const Group& party, Group group) {
+  for (int64_t& member : group) {
+    const auto found = std::ranges::lower_bound(party, member);
+    if (found == party.end() || *found != member) return {};
+    member = found - party.begin();
+  }
+  return group;
+}
+
+Group party_for(const Group& group, const Group& team) {
+  const Group places = places_in(team, group);
+  if (!places.empty() && tile(places, std::ssize(team))) return team;
+  Group members = group;
+  std::ranges::sort(members);
+  return members;
+}
+
 std::optional<std::vector<Group>> tile(const Group& group, int64_t replicas) {
   const Group pattern = first_tile(group);
   std::vector<Group> groups;

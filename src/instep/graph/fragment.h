@@ -41,13 +41,15 @@ struct Check {
   bool is_about_index = true;
 };
 
-// A collective that every replica of the job launches together, each in its own group.
+// A collective that some replicas launch together, each in its own group.
 struct Meeting {
-  // All that decides the fragment, in the user's terms. It is the same on every replica.
+  // All that decides the fragment, in the user's terms. It is the same on them all.
   std::string description;
   // Such as "all_reduce".
   std::string kind;
   int64_t group_size = 0;
+  // Their ordinals, in rising order.
+  std::vector<int64_t> party;
 };
 
 // What may run a fragment.

@@ -17,6 +17,13 @@ void Program::add(FragmentPtr call, Line line) {
   lines.push_back(line);
 }
 
+std::span<const int64_t> Program::party() const {
+  for (size_t i = 0; is_joint && i < calls.size(); ++i) {
+    if (const auto& meeting = calls[i]->meeting) return meeting->party;
+  }
+  return {};
+}
+
 Line Program::line_near(size_t call) const {
   for (size_t i = call + 1; i-- > 0;) {
     if (lines[i]) return lines[i];

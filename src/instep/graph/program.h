@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -42,13 +43,16 @@ struct Program {
   // How many calls come up to the end of its last backward pass, if it has one.
   size_t backward_end = 0;
   bool has_effects = false;
-  // Whether it holds collectives that all replicas must launch together, in this same program.
+  // Whether it holds collectives that a party must launch together, in this same program.
   bool is_joint = false;
   // For each call, where the user made it, if that was asked. No part of the fingerprint.
   std::vector<Line> lines;
 
   // Notes a call, but not its wiring.
   void add(FragmentPtr call, Line line);
+
+  // That of all its meetings. Empty if it has none.
+  std::span<const int64_t> party() const;
 
   // That of a call, or else of the nearest before it that has one. Never null.
   Line line_near(size_t call) const;

@@ -30,11 +30,11 @@ class Engine {
 
   struct Run {
     // Its checks' verdicts.
-    std::vector<int64_t> finish() { return wait ? wait() : std::move(verdicts); }
+    std::vector<int64_t> finish() { return wait ? wait(true) : std::move(verdicts); }
 
-    // These are there if the step has ended. Otherwise `wait` gives them.
+    // These are there if the step has ended. Otherwise `wait` gives them, which costs a read.
     std::vector<int64_t> verdicts;
-    std::function<std::vector<int64_t>()> wait;
+    std::function<std::vector<int64_t>(bool wants_verdicts)> wait;
   };
 
   // A step that needs less is not worth asking about.

@@ -352,7 +352,7 @@ Stream::Rest Executor::execute(const StepPtr& shared) {
   return [this, shared, joint_run, wait = std::move(run.wait)] {
     const Timeline::Span waiting(timeline_, metrics_.execute_nanoseconds, "execute");
     check_inputs(*shared);
-    wait();
+    wait(/*wants_verdicts=*/false);
   };
 }
 

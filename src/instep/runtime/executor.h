@@ -32,12 +32,12 @@ class Gate {
     kSure,
   };
 
-  // Unless it refuses, all replicas are about to run this same step, which `build` has been called
-  // for. A lone collective is admitted in the end, or this throws.
+  // Unless it refuses, all of its party are about to run this same step, which `build` has been
+  // called for. A lone collective is admitted in the end, or this throws.
   virtual Admission admit(const graph::Step& step, const std::function<void()>& build) = 0;
-  // After a step in doubt whose checks have passed here. Throws unless they have on all replicas.
+  // After a step in doubt whose checks have passed here. Throws unless they have on its party.
   virtual void confirm(const graph::Step& step) = 0;
-  // In place of a step that does not fit. Throws unless all replicas refuse theirs too.
+  // In place of a step that does not fit. Throws unless its peers refuse theirs too.
   virtual void refuse(const graph::Step& step) = 0;
   // Throws if an admitted program, which has been in an accelerator for that long, may never end.
   virtual void watch(const graph::Program& program,

@@ -27,10 +27,13 @@ std::string describe_compiler(const pjrt::Plugin& plugin) {
               std::filesystem::file_size(plugin.path(), ignored), " ", flags ? flags : "");
 }
 
-pjrt::CompileOptions options_on(const Devices& devices, bool is_joint) {
+pjrt::CompileOptions options_on(const Devices& devices, std::span<const int64_t> party) {
+  // A client of the CPU knows no other process's device.
+  std::vector<int64_t> ids = devices.ids;
+  if (!party.empty() && ids.size() > 1) ids = hlo::pick(ids, {party.begin(), party.end()});
   pjrt::CompileOptions options =
-      devices.target.compile_options(is_joint, static_cast<int>(devices.ids.size()));
-  if (is_joint) options.devices = devices.ids;
+      devices.target.compile_options(!party.empty(), static_cast<int>(ids.size()));
+  if (!party.empty()) options.devices = std::move(ids);
   // A portable program is compiled for the host's first GPU, which may be another process's.
   if (options.is_portable && devices.own.size() == 1) {
     options.is_portable = false;
@@ -59,9 +62,7 @@ PluginEngine::PluginEngine(const Platform& platform, int places)
 PluginEngine::PluginEngine(Devices devices)
     : Engine(devices.target),
       devices_(std::move(devices)),
-      alone_(options_on(devices_, /*is_joint=*/false)),
-      joint_(options_on(devices_, /*is_joint=*/true)),
-      copier_(client(), alone_),
+      copier_(client(), options_on(devices_, {})),
       disk_(DiskCache::default_folder()),
       compiler_(describe_compiler(client().plugin())),
       hardware_(target().describe_hardware(client())) {}
@@ -149,7 +150,8 @@ Engine::Run PluginEngine::start_on_accelerator(int place, const graph::Step& ste
       follow_with(launch(place, std::exchange(steps[i], {})));
     }
   }
-  return {.wait = [this, running, verdicts]() mutable {
+  return {.wait = [this, running, verdicts](bool wants_verdicts) mutable {
+    if (!wants_verdicts) running->check_count = 0;
     std::ranges::copy(verdicts_of(std::move(*running)), std::back_inserter(verdicts));
     return verdicts;
   }};
@@ -213,7 +215,7 @@ std::vector<int64_t> PluginEngine::verdicts_of(Launch launched) const {
 std::optional<pjrt::Executable> PluginEngine::compile(const graph::Program& program) {
   pjrt::plugin_heap().drop_spare_blocks();  // Or the compiler's memory would come on top of them.
   const std::string module = target().print(program);
-  pjrt::CompileOptions options = program.is_joint ? joint_ : alone_;
+  pjrt::CompileOptions options = options_on(devices_, program.party());
   if (target().tune) target().tune(program, options);
   const std::string toolchain = text(compiler_, " ", options.serialize(), " ", hardware_, "\n");
   if (!disk_.enabled()) return client().compile(module, options);

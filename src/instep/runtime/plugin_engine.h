@@ -44,8 +44,6 @@ class PluginEngine final : public Engine {
   pjrt::Buffer buffer_of(int place, const hlo::Type& type, const void* data) const;
 
   Devices devices_;
-  pjrt::CompileOptions alone_;
-  pjrt::CompileOptions joint_;
   Copier copier_;
   DiskCache disk_;
   // All besides the program and its options that decides what the compiler makes.

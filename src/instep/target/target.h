@@ -42,7 +42,7 @@ struct Target {
   // What each float32 result is rounded to, which only a device's setting changes.
   hlo::DType narrowed_to = hlo::DType::kF32;
 
-  // For one replica's program. A joint one holds collectives, and all replicas run it together.
+  // For one replica's program. A joint one holds collectives, and so many replicas run it together.
   pjrt::CompileOptions (*compile_options)(bool is_joint, int replicas);
   // All about the hardware that decides what the compiler makes.
   std::string (*describe_hardware)(const pjrt::Client& client);

@@ -67,7 +67,7 @@ class Rounds {
 
   // Small arrays share a round. There is always one, in which the calls are compared.
   void stream(std::span<const Transfer> transfers, const Pattern& pattern) {
-    const size_t capacity = payload_bytes(peers_);
+    const size_t capacity = payload_bytes(peers_.size());
     c10::SmallVector<Piece, 4> pieces;
     size_t used = 0;
     for (const Transfer& transfer : transfers) {

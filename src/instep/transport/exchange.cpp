@@ -25,7 +25,7 @@ Parcels parcels_of(std::span<const Buffer> buffers, std::span<const int64_t> rou
     const auto& [dtype, data, count] = buffers[i];
     parcels[static_cast<int>(route[2 * i])].push_back(
         {.bytes = {data, static_cast<size_t>(count * byte_size(dtype))},
-         .signature = KeyHash()(std::array{static_cast<int64_t>(dtype), count, route[2 * i + 1]})});
+         .signature = Label{dtype, count, route[2 * i + 1]}.signature()});
   }
   return parcels;
 }
@@ -39,17 +39,44 @@ std::span<std::byte> take(std::deque<Parcel>& parcels, size_t capacity) {
   return taken;
 }
 
+// One message's worth, if that has come.
+bool receive_some(std::deque<Parcel>& parcels, int peer, Peers& peers, const Call& call) {
+  const auto accept = [&](const MessageHeader& header, const std::byte* payload) {
+    header.verify(parcels.front().signature, call, peer, peers);
+    const auto bytes = take(parcels, payload_bytes(peers.size()));
+    std::copy_n(payload, bytes.size(), bytes.begin());
+  };
+  if (std::deque<Letter>& letters = peers.letters_from(peer); !letters.empty()) {
+    accept(letters.front().header, letters.front().payload.data());
+    letters.pop_front();
+    return true;
+  }
+  const std::byte* message = peers.channel(peer).peek();
+  if (!message) return false;
+  accept(*reinterpret_cast<const MessageHeader*>(message), message + sizeof(MessageHeader));
+  peers.channel(peer).pop();
+  return true;
+}
+
 void deliver_to_self(std::deque<Parcel> sent, std::deque<Parcel> received, Peers& peers,
                      const Call& call) {
   if (!std::ranges::equal(sent, received, {}, &Parcel::signature, &Parcel::signature)) {
-    peers.raise(text("Replica ", peers.ordinal(), " does not receive what it sends itself in ",
-                     describe(call), "."));
+    peers.raise(unmatched_by_self(call, peers.ordinal()));
   }
   for (size_t i = 0; i < sent.size(); ++i)
     std::ranges::copy(sent[i].bytes, received[i].bytes.begin());
 }
 
 }  // namespace
+
+std::string unmatched_by_self(const Call& call, int ordinal) {
+  return text("Replica ", ordinal, " does not receive what it sends itself in ", describe(call),
+              ".");
+}
+
+uint64_t Label::signature() const {
+  return KeyHash()(std::array{static_cast<int64_t>(dtype), count, tag});
+}
 
 void exchange(Peers& peers, const Call& call) {
   Parcels outgoing = parcels_of(call.inputs, call.route);
@@ -62,35 +89,32 @@ void exchange(Peers& peers, const Call& call) {
   }
   std::erase_if(incoming, is_absent);
   std::erase_if(outgoing, is_absent);
-  const size_t capacity = payload_bytes(peers);
+  const size_t capacity = payload_bytes(peers.size());
 
   bool has_moved = false;
   const auto advance = [&] {
     Peers::Ordinals late;
     for (auto& [peer, parcels] : incoming) {
-      while (!parcels.empty()) {
-        const std::byte* message = peers.channel(peer).peek();
-        if (!message) break;
-        reinterpret_cast<const MessageHeader*>(message)->verify(parcels.front().signature, call,
-                                                                peer, peers);
-        const auto bytes = take(parcels, capacity);
-        std::copy_n(message + sizeof(MessageHeader), bytes.size(), bytes.begin());
-        peers.channel(peer).pop();
-        has_moved = true;
-      }
+      while (!parcels.empty() && receive_some(parcels, peer, peers, call)) has_moved = true;
       if (!parcels.empty()) late.push_back(peer);
     }
     for (auto& [peer, parcels] : outgoing) {
       while (!parcels.empty()) {
         std::byte* message = peers.channel(peer).room();
         if (!message) break;
-        reinterpret_cast<MessageHeader*>(message)->fill(parcels.front().signature, call);
+        const uint64_t signature = parcels.front().signature;
         const auto bytes = take(parcels, capacity);
+        reinterpret_cast<MessageHeader*>(message)->fill(
+            signature, call, MessageHeader::Purpose::kParcel, bytes.size());
         std::ranges::copy(bytes, message + sizeof(MessageHeader));
         peers.channel(peer).send(sizeof(MessageHeader) + bytes.size());
         has_moved = true;
       }
       if (!parcels.empty()) late.push_back(peer);
+    }
+    // Otherwise two replicas that send before they receive would wait for each other.
+    for (int peer = 0; !late.empty() && peer < peers.size(); ++peer) {
+      if (!incoming.contains(peer) || incoming[peer].empty()) peers.collect_letters(peer);
     }
     return late;
   };

@@ -59,7 +59,23 @@ std::string describe(const Call& call) {
 
 Peers::Peers(int ordinal, std::shared_ptr<Segment> own,
              std::vector<std::unique_ptr<Channel>> channels, Seconds timeout)
-    : ordinal_(ordinal), own_(std::move(own)), channels_(std::move(channels)), timeout_(timeout) {}
+    : ordinal_(ordinal),
+      own_(std::move(own)),
+      channels_(std::move(channels)),
+      letters_(channels_.size()),
+      timeout_(timeout) {}
+
+const MessageHeader* Peers::collect_letters(int peer) {
+  Channel* const from = channels_[peer].get();
+  while (const std::byte* message = from ? from->peek() : nullptr) {
+    const auto* header = reinterpret_cast<const MessageHeader*>(message);
+    if (header->purpose == MessageHeader::Purpose::kCollective) return header;
+    const std::byte* payload = message + sizeof(MessageHeader);
+    letters_[peer].push_back({*header, {payload, payload + header->payload_size}});
+    from->pop();
+  }
+  return nullptr;
+}
 
 void Peers::wait(const Call& call, c10::function_ref<Ordinals()> holding_up) {
   if (holding_up().empty()) return;
@@ -85,7 +101,13 @@ void Peers::wait_slowly(const Call& call, c10::function_ref<Ordinals()> holding_
     raise(reason + rule_);
   };
   for (Ordinals late = holding_up(); !late.empty(); late = holding_up()) {
-    own_->sleep(kInspectEvery, [&] { return holding_up().empty(); });
+    own_->sleep(kInspectEvery, [&] {
+      // A member may be waiting for one who is sending to this replica.
+      for (int peer = 0; peer < size(); ++peer) {
+        if (std::ranges::count(call.members, peer) == 0) collect_letters(peer);
+      }
+      return holding_up().empty();
+    });
     check();
     const auto now = Clock::now();
     if (now - inspected < kInspectEvery) continue;

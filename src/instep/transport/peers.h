@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -13,6 +14,7 @@
 #include <c10/util/SmallVector.h>
 
 #include "instep/transport/call.h"
+#include "instep/transport/message.h"
 #include "instep/transport/shared_memory.h"
 
 namespace instep::transport {
@@ -47,6 +49,11 @@ class Peers {
   // Only a rehearsal has replicas that are absent.
   bool is_present(int64_t ordinal) const { return ordinal == ordinal_ || channels_[ordinal]; }
 
+  // Moves what a peer has sent outside collectives to its letters, so that the peer can go on.
+  // Returns the message of a collective, if one is next.
+  const MessageHeader* collect_letters(int peer);
+  std::deque<Letter>& letters_from(int peer) { return letters_[peer]; }
+
   // What the replicas must do besides the usual. It ends each error that a broken rule may explain.
   void set_rule(std::string rule) { rule_ = std::move(rule); }
   const std::string& rule() const { return rule_; }
@@ -76,6 +83,7 @@ class Peers {
   int ordinal_;
   std::shared_ptr<Segment> own_;
   std::vector<std::unique_ptr<Channel>> channels_;
+  std::vector<std::deque<Letter>> letters_;
   Seconds timeout_;
   uint64_t waits_ = 0;
   std::string rule_;

@@ -53,7 +53,7 @@ Outcome = Cost | Overflow | Refusal
 class Compiler:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._known: dict[tuple[str, bool], Outcome] = {}
+        self._known: dict[tuple[str, int], Outcome] = {}
         self.slice = self._start()
 
     def __enter__(self) -> Self:
@@ -62,29 +62,29 @@ class Compiler:
     def __exit__(self, *_: object) -> None:
         self._stop()
 
-    def compile(self, text: str, is_joint: bool) -> Outcome:
-        key = _COMMENT.sub("", text), is_joint
+    def compile(self, text: str, party_size: int) -> Outcome:
+        key = _COMMENT.sub("", text), party_size
         if key not in self._known:
-            self._known[key] = self._outcome_of(text, is_joint)
+            self._known[key] = self._outcome_of(text, party_size)
         return self._known[key]
 
-    def _outcome_of(self, text: str, is_joint: bool) -> Outcome:
-        answer = self._ask(text, is_joint)
+    def _outcome_of(self, text: str, party_size: int) -> Outcome:
+        answer = self._ask(text, party_size)
         if isinstance(answer, Cost):
             return answer
         if overflow := _OVERFLOW.search(answer):
             return Overflow(int(float(overflow[1]) * 1024 ** ("KMGT".index(overflow[2]) + 1)))
         for op, line, alone in _ops_of(text):
-            if isinstance(words := self._ask(alone, is_joint), str):
+            if isinstance(words := self._ask(alone, party_size), str):
                 return Refusal(words, op, line)
         return Refusal(answer)
 
-    def _ask(self, text: str, is_joint: bool) -> Cost | str:
+    def _ask(self, text: str, party_size: int) -> Cost | str:
         if not self._process.is_alive():
             self._stop()
             self._start()
         with contextlib.suppress(BrokenPipeError):  # The answer then says how it died.
-            self._pipe.send((text, is_joint))
+            self._pipe.send((text, party_size))
         answer: Cost | str = self._receive()
         return answer
 
@@ -149,8 +149,8 @@ def _serve(machine: Machine, pipe: Connection, logs: str, parent: int) -> None:
         return
     pipe.send(target)
     while True:
-        text, is_joint = pipe.recv()
+        text, party_size = pipe.recv()
         try:
-            pipe.send(Cost(*topology.compile(target.platform, text, is_joint, machine.flags)))
+            pipe.send(Cost(*topology.compile(target.platform, text, party_size, machine.flags)))
         except RuntimeError as error:
             pipe.send(str(error).strip())

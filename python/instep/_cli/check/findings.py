@@ -12,8 +12,8 @@ T = TypeVar("T")
 @dataclass
 class Program:
     digest: int
-    # For each: its text, whether it has collectives, and the bytes that those before it have left.
-    pieces: list[tuple[str, bool, int]]
+    # For each: its text, how many replicas meet in it, and the bytes that those before have left.
+    pieces: list[tuple[str, int, int]]
     runs: int
     # The one that ended it.
     line: str

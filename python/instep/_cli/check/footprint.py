@@ -25,8 +25,8 @@ def footprint_of(program: Program, compiler: Compiler) -> Footprint | Refusal:
     if (least := program.input_bytes + program.new_output_bytes) > compiler.slice.device_bytes:
         return at_least(least)  # The compiler would try for long.
     costs, peak = [], (0, 0)
-    for text, is_joint, held in program.pieces:
-        cost = compiler.compile(text, is_joint)
+    for text, party_size, held in program.pieces:
+        cost = compiler.compile(text, party_size)
         if isinstance(cost, Refusal):
             return cost
         if isinstance(cost, Overflow):
