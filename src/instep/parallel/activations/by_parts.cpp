@@ -8,12 +8,13 @@
 #include <ATen/ops/native_dropout_backward.h>
 #include <ATen/ops/zeros.h>
 
-#include "instep/collective/run.h"
 #include "instep/device/copy.h"
 #include "instep/device/descent.h"
 #include "instep/device/ivalues.h"
 #include "instep/lower/arguments.h"
 #include "instep/parallel/activations/rules.h"
+#include "instep/parallel/activations/segments.h"
+#include "instep/parallel/activations/shared_heads.h"
 #include "instep/parallel/activations/split.h"
 
 namespace instep::parallel {
@@ -56,13 +57,6 @@ struct Operand {
   // Nothing for one that every rank needs whole.
   std::optional<Place> place;
 };
-
-// A weight or a buffer stays whole, so that one replica can read it alone.
-bool may_be_divided(const at::Tensor& written) {
-  if (written.requires_grad()) return !written.is_leaf();
-  const device::Storage& storage = device::storage_of(written);
-  return storage.written() == 0 || storage.is_of_this_backward();
-}
 
 // One call of an op. The first operand that is split leads, and the others follow its division.
 class PartedCall {
@@ -197,15 +191,8 @@ class PartedCall {
   void reduce(const std::vector<c10::IValue*>& results) const {
     collective::Tensors partial;
     for (const c10::IValue* result : results) partial.push_back(result->toTensor());
-    const collective::Tensors totals = collective::run({.name = "a sum over a split activation",
-                                                        .kind = collective::Kind::kAllReduce,
-                                                        .op = rule_.reduce,
-                                                        .group = group_},
-                                                       partial);
-    for (size_t i = 0; i < totals.size(); ++i) {
-      device::set_lineage(totals[i], device::lineage_of(partial[i]));
-      *results[i] = totals[i];
-    }
+    const collective::Tensors totals = reduced_parts(partial, rule_.reduce, group_);
+    for (size_t i = 0; i < totals.size(); ++i) *results[i] = totals[i];
   }
 
   const c10::OperatorHandle& op_;
@@ -242,6 +229,24 @@ Stack drop_out(std::span<const c10::IValue> arguments) {
   return {at::native_dropout_backward(x, is_kept, scale), is_kept};
 }
 
+// What an op may read in place of `x`, so that less is joined. Phi-3 slices nothing off its heads.
+at::Tensor least_of(const at::Tensor& x) {
+  const bool needs_no_part = x.numel() == 0 && device::part_of(x);
+  return needs_no_part ? at::empty(x.sizes(), x.options()) : within_segment(x);
+}
+
+std::optional<Stack> run_on_less(const c10::OperatorHandle& op,
+                                 std::span<const c10::IValue> arguments) {
+  const auto read = arguments.subspan(lower::is_written(op.schema().arguments()[0]) ? 1 : 0);
+  bool gains = false;
+  device::for_each_tensor(read, [&](const at::Tensor& x) { gains |= !least_of(x).is_same(x); });
+  if (!gains) return std::nullopt;
+  Stack stack(arguments.begin(), read.begin());
+  for (const c10::IValue& each : read) stack.push_back(device::map_tensors(each, least_of));
+  op.callBoxedForDispatchKey(c10::DispatchKey::XLA, stack);
+  return stack;
+}
+
 std::optional<Stack> results_by_parts(const c10::OperatorHandle& op,
                                       std::span<const c10::IValue> arguments) {
   if (op.schema().name() == "aten::native_dropout") return drop_out(arguments);
@@ -250,6 +255,13 @@ std::optional<Stack> results_by_parts(const c10::OperatorHandle& op,
   }
   std::optional<Rule> rule = rule_for(op, arguments);
   if (!rule) return std::nullopt;
+  if (auto results = run_on_less(op, arguments)) return results;
+  if (auto results = run_by_segments(op, *rule, arguments)) return results;
+  if (rule->sizes == Rule::Sizes::kGrouped) {
+    if (auto results = attend_with_copied_heads(op, arguments)) return results;
+  } else if (op.schema().name() == "aten::sum") {
+    if (auto results = sum_over_copies(op, arguments)) return results;
+  }
   PartedCall call(op, *std::move(rule), arguments);
   return call.arrange() ? std::optional(call.run()) : std::nullopt;
 }

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/where.h>
 
 #include "instep/collective/run.h"
 #include "instep/device/descent.h"
@@ -12,6 +14,7 @@
 #include "instep/lower/dtype.h"
 #include "instep/lower/view.h"
 #include "instep/parallel/activations/by_parts.h"
+#include "instep/parallel/activations/segments.h"
 
 namespace instep::parallel {
 namespace {
@@ -42,6 +45,12 @@ hlo::Shape local_shape(const at::Tensor& whole, Place place) {
   return shape;
 }
 
+// An index, unlike an offset, is data: every rank runs the same program.
+at::Tensor rank_as_data(const at::Tensor& x, const Group& group) {
+  return at::full({1}, collective::rank_in(group, collective::Replica::of(x)),
+                  x.options().dtype(at::kLong));
+}
+
 // This rank's part of a tensor that is not split, as a contiguous one.
 at::Tensor cut(const at::Tensor& x, Place place, const Group& group) {
   const auto [dim, run, period] = place;
@@ -52,11 +61,8 @@ at::Tensor cut(const at::Tensor& x, Place place, const Group& group) {
     padding.back() = run * ranks - period;
     rounds = at::constant_pad_nd(rounds, padding);
   }
-  // An index, unlike an offset, is data: every rank runs the same program.
-  const at::Tensor rank = at::full({1}, collective::rank_in(group, collective::Replica::of(x)),
-                                   x.options().dtype(at::kLong));
   return rounds.unflatten(dim + 1, {ranks, run})
-      .index_select(dim + 1, rank)
+      .index_select(dim + 1, rank_as_data(x, group))
       .reshape(local_shape(x, place));
 }
 
@@ -123,6 +129,22 @@ at::Tensor Split::local_view(const at::Tensor& view, Place place) const {
                              localized(view.storage_offset()));
 }
 
+at::Tensor Split::among_zeros() const {
+  const auto [dim, run, period] = place_;
+  const at::Tensor rounds = local().unflatten(dim, {shape_[dim] / run, 1, run});
+  hlo::Shape along_ranks(rounds.dim(), 1);
+  along_ranks[dim + 1] = std::ssize(group_);
+  const at::Tensor is_own = at::arange(std::ssize(group_), rounds.options().dtype(at::kLong))
+                                .eq(rank_as_data(rounds, group_))
+                                .view(along_ranks);
+  at::Tensor whole = at::where(is_own, rounds, 0)
+                         .flatten(dim + 1, dim + 2)
+                         .narrow(dim + 1, 0, period)
+                         .clone(at::MemoryFormat::Contiguous);
+  device::set_lineage(whole, device::lineage_of(local()));
+  return whole;
+}
+
 at::Tensor Split::joined() const {
   const auto [dim, run, period] = place_;
   const at::Tensor rounds = collective::run({.name = "the joining of a split activation",
@@ -167,7 +189,8 @@ at::Tensor shown_whole(const at::Tensor& local, Place place, const Group& group,
   return whole;
 }
 
-at::Tensor own_part(const at::Tensor& x, Place place, const Group& group) {
+at::Tensor own_part(const at::Tensor& given, Place place, const Group& group) {
+  const at::Tensor x = within_segment(given);
   const auto split = Split::of(x);
   if (split && split->group() == group && split->place_in(x) == place) {
     return split->local_view(x, place);
@@ -188,6 +211,26 @@ void join_outputs(const std::vector<at::Tensor>& outputs) {
     const std::optional<Place> place = split ? split->place_in(x) : std::nullopt;
     if (!place || place->dim != x.dim() - 1) device::join(x);
   }
+}
+
+collective::Tensors reduced_parts(const collective::Tensors& partial, collective::Reduce reduce,
+                                  const Group& group) {
+  collective::Tensors totals = collective::run({.name = "a sum over a split activation",
+                                                .kind = collective::Kind::kAllReduce,
+                                                .op = reduce,
+                                                .group = group},
+                                               partial);
+  for (size_t i = 0; i < totals.size(); ++i) {
+    device::set_lineage(totals[i], device::lineage_of(partial[i]));
+  }
+  return totals;
+}
+
+// A weight or a buffer stays whole, so that one replica can read it alone.
+bool may_be_divided(const at::Tensor& written) {
+  if (written.requires_grad()) return !written.is_leaf();
+  const device::Storage& storage = device::storage_of(written);
+  return storage.written() == 0 || storage.is_of_this_backward();
 }
 
 bool divide(const at::Tensor& x, Place place, const Group& group) {

@@ -42,6 +42,8 @@ class Split final : public device::Part {
   std::optional<Place> place_in(const at::Tensor& view) const;
   // This rank's part of a view that has that place, as an alias.
   at::Tensor local_view(const at::Tensor& view, Place place) const;
+  // The whole content, with zeros for the other ranks' parts. Nothing is sent.
+  at::Tensor among_zeros() const;
 
   at::Tensor joined() const override;
   bool run(const c10::OperatorHandle& op, torch::jit::Stack& stack) const override;
@@ -62,10 +64,17 @@ at::Tensor shown_whole(const at::Tensor& local, Place place, const collective::G
                        const at::Tensor& like = {});
 
 // This rank's part, perhaps as an alias. It joins a tensor that is split in another way.
-at::Tensor own_part(const at::Tensor& x, Place place, const collective::Group& group);
+at::Tensor own_part(const at::Tensor& given, Place place, const collective::Group& group);
 
 // Joins them, but for those that are split along their last dimension, as logits are.
 void join_outputs(const std::vector<at::Tensor>& outputs);
+
+// The totals of what each rank has made from its part.
+collective::Tensors reduced_parts(const collective::Tensors& partial, collective::Reduce reduce,
+                                  const collective::Group& group);
+
+// Whether an op that writes to a whole tensor may leave it split.
+bool may_be_divided(const at::Tensor& written);
 
 // Makes a whole tensor a split one, if its storage can be divided so. It returns whether it has.
 bool divide(const at::Tensor& x, Place place, const collective::Group& group);
