@@ -31,7 +31,7 @@ def build(family, layers=1, dropout=0.0, **options):
     sizes |= {"num_attention_heads": 8, "num_hidden_layers": layers}
     if family == "llama":
         options = {"num_key_value_heads": 4, **options}
-        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **options))
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | options))
     drops = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     return transformers.BertForMaskedLM(transformers.BertConfig(**sizes, **drops))
 
@@ -272,11 +272,11 @@ def test_generation_matches_one_device(launch):
 def test_heads_that_do_not_divide_are_refused_when_sharding(launch):
     def replica(model):
         before = copy.deepcopy(model.state_dict())
-        with pytest.raises(ValueError, match=r"self_attn has 2 key/value heads.* 4 .*among 1, 2\."):
+        with pytest.raises(ValueError, match=r"self_attn has 2 heads.* 4 .*among 1, 2\."):
             instep.parallelize(model, instep.Mesh(tensor=4))
         torch.testing.assert_close(model.state_dict(), before)
 
-    launch(replica, build("llama", num_key_value_heads=2), replicas=4)
+    launch(replica, build("llama", num_attention_heads=2, num_key_value_heads=1), replicas=4)
 
 
 def test_adapters_added_after_the_split_are_refused(launch):

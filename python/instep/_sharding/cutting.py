@@ -8,17 +8,20 @@ from instep._sharding.layout import Layout, Piece, all_of, layout_or_whole, loca
 from instep._sharding.shard import as_shard, is_bare
 from instep._sharding.whole import own_part
 
+# Of a dimension that holds several things side by side: how many equal ones, or their proportions.
+Parts = int | tuple[int, ...]
+
 
 @torch.no_grad()
 def keep_share(
     parameter: Tensor,
     dim: int,
     group: Group,
-    parts: int = 1,
+    parts: Parts = 1,
     on_host: bool = False,
     bare: bool = False,
 ) -> None:
-    """Keeps this rank's share of each of `parts` equal parts along `dim`, padded with zeros."""
+    """Keeps this rank's share of each of the `parts` along `dim`, padded with zeros."""
     bare = bare or is_bare(parameter)
     with locally():
         within, shape = share_of(all_of(parameter.shape), parameter.shape, dim, group, parts)
@@ -30,21 +33,24 @@ def keep_share(
 
 
 def share_of(
-    layout: Layout, shape: tuple[int, ...], dim: int, group: Group, parts: int = 1
+    layout: Layout, shape: tuple[int, ...], dim: int, group: Group, parts: Parts = 1
 ) -> tuple[Layout, tuple[int, ...]]:
     """The layout and the shape of that share, of a local tensor with these."""
-    part = shape[dim] // parts
-    share = -(-part // group.size)
-    start = min(group.rank * share, part)
-    held = min(share, part - start)
-    pieces = tuple(
-        kept
-        for i in range(parts)
-        for piece in layout.pieces
-        if (kept := _clip(piece, dim, i * part + start, i * part + start + held, i * share))
-    )
-    cut = Layout(layout.whole_shape, pieces, (*layout.split_over, group))
-    return cut, _replaced(shape, dim, parts * share)
+    pieces: list[Piece] = []
+    first = length = 0
+    for part in sizes_of(parts, shape[dim]):
+        share = -(-part // group.size)
+        begin, end = (first + min(rank * share, part) for rank in (group.rank, group.rank + 1))
+        pieces += filter(None, (_clip(piece, dim, begin, end, length) for piece in layout.pieces))
+        first, length = first + part, length + share
+    cut = Layout(layout.whole_shape, tuple(pieces), (*layout.split_over, group))
+    return cut, _replaced(shape, dim, length)
+
+
+def sizes_of(parts: Parts, length: int) -> list[int]:
+    """They fall short of `length` if it cannot be divided so."""
+    proportions = (1,) * parts if isinstance(parts, int) else parts
+    return [length * each // sum(proportions) for each in proportions]
 
 
 def _clip(piece: Piece, dim: int, begin: int, end: int, to: int) -> Piece | None:

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from instep._base.native import core
 from instep._runtime import job
 from instep._runtime.mesh import Group
-from instep._sharding.cutting import keep_share, share_of
+from instep._sharding.cutting import Parts, keep_share, share_of, sizes_of
 from instep._sharding.layout import all_of, layout_of, locally
 from instep._sharding.shard import as_shard
 from instep._sharding.whole import cut_in_step, gather_in_step, refuse_transforms
@@ -38,8 +39,8 @@ class SplitLayer:
                 keep_share(parameter, dim, self.group, parts, on_host=True)
         self.module.forward = self
 
-    def cuts(self) -> dict[str, tuple[int, int]]:
-        """For each parameter that is split: the dimension, and the number of equal parts there."""
+    def cuts(self) -> dict[str, tuple[int, Parts]]:
+        """For each parameter that is split: the dimension, and the parts that lie along it."""
         raise NotImplementedError
 
     def held_tokens(self) -> core.Tokens:
@@ -71,18 +72,34 @@ class SplitLayer:
 @dataclass(kw_only=True)
 class Column(SplitLayer):
     features: int
-    parts: int = 1
+    parts: Parts = 1
     gathers: bool = False
+    # A projection whose heads do not divide among the group is gathered, for each to copy its own.
+    head_size: int | None = None
 
-    def cuts(self) -> dict[str, tuple[int, int]]:
+    def cuts(self) -> dict[str, tuple[int, Parts]]:
         return {"weight": (output_dim(self.module), self.parts), "bias": (0, self.parts)}
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self._own_features(x, feeds_row=self.is_local and not self.gathers)
         if self.is_local and not self.gathers:
             return y
-        join = core.gather_features if self._gathers_at_once(y) else core.as_whole_features
-        return join(y, self.features, self.parts, self.group.ordinals)
+        if isinstance(self.parts, int):
+            return self._as_whole(y, self.features, self.parts)
+        sizes = sizes_of(self.parts, self.features)
+        own = y.split([-(-size // self.group.size) for size in sizes], -1)
+        projections = zip(own, sizes, strict=True)
+        return torch.cat([self._as_whole(x.clone(), size, 1) for x, size in projections], -1)
+
+    def cuts_a_head(self, features: int) -> bool:
+        """Whether the ranks' parts of a projection of that size are not whole heads."""
+        size = self.head_size
+        return size is not None and features % size == 0 and features // size % self.group.size != 0
+
+    def _as_whole(self, y: Tensor, features: int, parts: int) -> Tensor:
+        is_gathered = self._gathers_at_once(y) or self.cuts_a_head(features // parts)
+        join = core.gather_features if is_gathered else core.as_whole_features
+        return join(y, features, parts, self.group.ordinals)
 
     def _gathers_at_once(self, y: Tensor) -> bool:
         return self.gathers or not y.is_xla  # type: ignore[attr-defined]
@@ -104,7 +121,7 @@ class Head(Column):
 class Row(SplitLayer):
     scatters: bool = False
 
-    def cuts(self) -> dict[str, tuple[int, int]]:
+    def cuts(self) -> dict[str, tuple[int, Parts]]:
         return {"weight": (1 - output_dim(self.module), 1)}
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -121,7 +138,7 @@ class Row(SplitLayer):
 
 
 class Embedding(SplitLayer):
-    def cuts(self) -> dict[str, tuple[int, int]]:
+    def cuts(self) -> dict[str, tuple[int, Parts]]:
         return {"weight": (0, 1)}
 
     def __call__(self, ids: Tensor) -> Tensor:
@@ -129,6 +146,31 @@ class Embedding(SplitLayer):
         return core.vocabulary_embedding(
             ids, self._own("weight"), table.num_embeddings, table.padding_idx, self.group.ordinals
         )
+
+
+class CustomEmbedding(Embedding):
+    """For a subclass that does more than look words up, as Gemma's scales them. Its code runs."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _SplitLookUp(self):
+            return type(self.module).forward(self.module, *args, **kwargs)
+
+
+class _SplitLookUp(TorchFunctionMode):
+    """Any other use of the table gathers it, as for every shard."""
+
+    def __init__(self, layer: Embedding) -> None:
+        self._layer = layer
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        table, kwargs = self._layer.module, kwargs or {}
+        if (
+            func is nn.functional.embedding
+            and args[1] is table.weight
+            and all(value == getattr(table, option) for option, value in kwargs.items())
+        ):
+            return Embedding.__call__(self._layer, args[0])
+        return func(*args, **kwargs)
 
 
 def install() -> None:

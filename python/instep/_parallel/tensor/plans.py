@@ -3,81 +3,72 @@
 import difflib
 import fnmatch
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import nn
 
+from instep._base.user_code import warn_at_users_line
+from instep._parallel.tensor.experts import can_split_experts
 from instep._parallel.tensor.layers import is_linear
+from instep._parallel.tensor.model_plans import own_styles
 
 _STYLE = re.compile(
-    r"column(_local)?(:[1-9]\d*)?|column_gather|row|row_scatter|vocabulary|block|whole_sequence"
+    r"column(_local)?(:[1-9]\d*(,[1-9]\d*)*)?|column_gather|row|row_scatter|vocabulary|experts"
+    r"|block|whole_sequence"
 )
-
-# By a module's class: the styles of that module ("") and of its descendants.
-_FAMILIES = {
-    "GPT2Model": {"wte": "vocabulary"},
-    "GPT2Block": {
-        "": "block",
-        "attn.c_attn": "column:3",
-        "attn.c_proj": "row",
-        "mlp.c_fc": "column",
-        "mlp.c_proj": "row",
-    },
-    "LlamaModel": {"embed_tokens": "vocabulary"},
-    "LlamaDecoderLayer": {
-        "": "block",
-        "self_attn.q_proj": "column",
-        "self_attn.k_proj": "column",
-        "self_attn.v_proj": "column",
-        "self_attn.o_proj": "row",
-        "mlp.gate_proj": "column",
-        "mlp.up_proj": "column",
-        "mlp.down_proj": "row",
-    },
-    "LlamaForCausalLM": {"lm_head": "vocabulary"},
-    "GPT2LMHeadModel": {"lm_head": "vocabulary"},
-    "BertEmbeddings": {"word_embeddings": "vocabulary"},
-    "BertLayer": {
-        "": "block",
-        "attention.self.query": "column",
-        "attention.self.key": "column",
-        "attention.self.value": "column",
-        "attention.output.dense": "row",
-        "intermediate.dense": "column",
-        "output.dense": "row",
-    },
-    "BertLMPredictionHead": {"decoder": "vocabulary"},
-}
 
 
 def styles_of(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, str]:
     """By module name, with adapters and tied layers following the layers that they belong to."""
     modules = dict(model.named_modules())
-    chosen = _known_styles(modules) if plan is None else _planned_styles(modules, plan)
+    chosen = own_styles(model) if plan is None else _planned_styles(modules, plan)
     styles = dict(pair for name in chosen for pair in _unwrap(modules, name, chosen[name]))
-    tables = {
-        id(getattr(modules[name], "weight", name))
-        for name, style in styles.items()
-        if style == "vocabulary"
-    }
-    for name, module in modules.items():
-        if id(module._parameters.get("weight")) in tables:
-            styles.setdefault(name, "vocabulary")
-    return styles
+    for holders in _holders_of_weights(modules):
+        if any(styles.get(name) == "vocabulary" for name in holders):
+            styles = dict.fromkeys(holders, "vocabulary") | styles
+    return _those_that_split(modules, styles) if plan is None else styles
 
 
 def is_lora(module: nn.Module) -> bool:
     return hasattr(module, "lora_A") and hasattr(module, "base_layer")
 
 
-def _known_styles(modules: dict[str, nn.Module]) -> dict[str, str]:
-    return {
-        f"{name}.{path}".strip("."): style
-        for name, module in modules.items()
-        for kind in type(module).__mro__
-        if kind.__module__.startswith("transformers.")
-        for path, style in _FAMILIES.get(kind.__name__, {}).items()
+def _holders_of_weights(modules: dict[str, nn.Module]) -> Iterable[list[str]]:
+    holders = defaultdict(list)
+    for name, module in modules.items():
+        if (weight := module._parameters.get("weight")) is not None:
+            holders[id(weight)].append(name)
+    return holders.values()
+
+
+def _those_that_split(modules: dict[str, nn.Module], styles: dict[str, str]) -> dict[str, str]:
+    """The user did not write a model's own plan, so what it asks in vain stays whole."""
+    kept = {
+        name: style
+        for name, style in styles.items()
+        if style == "block" or (_STYLE.fullmatch(style) and _can_split(modules[name], style))
     }
+    for name, module in modules.items():
+        if is_lora(module) and kept.get(f"{name}.base_layer") == "experts":
+            del kept[f"{name}.base_layer"]  # PEFT rewrites their parameters at each call.
+    for holders in _holders_of_weights(modules):
+        if len({kept.get(name) for name in holders}) > 1:
+            kept = {name: style for name, style in kept.items() if name not in holders}
+    if left := [name for name in styles if name not in kept]:
+        kinds = {re.sub(r"\.\d+\b", ".*", x): type(modules[x]).__name__ for x in left}
+        warn_at_users_line(
+            "parallelize cannot split these layers as the model's plan asks, so every replica "
+            f"holds them whole: {', '.join(f'{name} ({kind})' for name, kind in kinds.items())}. "
+            "The results are the same. To save their memory, use a data axis with shard=."
+        )
+    return kept
+
+
+def _can_split(module: nn.Module, style: str) -> bool:
+    if style == "experts":
+        return can_split_experts(module)
+    return is_linear(module) or (style == "vocabulary" and isinstance(module, nn.Embedding))
 
 
 def _planned_styles(modules: dict[str, nn.Module], plan: Mapping[str, str]) -> dict[str, str]:
@@ -88,7 +79,8 @@ def _planned_styles(modules: dict[str, nn.Module], plan: Mapping[str, str]) -> d
         if not isinstance(style, str) or not _STYLE.fullmatch(style):
             raise ValueError(
                 f'plan: {style!r} is not a style. Use "column", "column:N" for N fused '
-                'projections, "column_gather", "column_local", "row", "vocabulary" or "block".'
+                'projections, "column:4,1,1" for unequal ones, "column_gather", "column_local", '
+                '"row", "vocabulary", "experts" or "block".'
             )
         names = [name for name in modules if _matches(name, pattern)]
         if not names:

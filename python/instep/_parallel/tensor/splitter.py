@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from instep._base.native import core
 from instep._base.trees import leaves_of
 from instep._parallel.models import note_inputs
+from instep._parallel.tensor.experts import Experts, can_split_experts, hidden_features
 from instep._parallel.tensor.layers import (
     Column,
+    CustomEmbedding,
     Embedding,
     Head,
     Row,
@@ -23,6 +25,7 @@ from instep._parallel.tensor.layers import (
 from instep._parallel.tensor.plans import is_lora, styles_of
 from instep._parallel.tensor.reseeding import agree_if_seeded
 from instep._runtime.mesh import Group
+from instep._sharding.cutting import Parts, sizes_of
 from instep._sharding.layout import layout_of
 
 # What attention modules call their sizes. After "column_local", these become this rank's.
@@ -47,6 +50,7 @@ class Splitter:
             for name, style in self._styles.items()
             if style not in ("block", "whole_sequence")
         }
+        self._layer_of = {layer.module: layer for layer in self._layers.values()}
         self._local_attentions = [name for name in self._modules if self._check_heads(name)]
         self._check_features()
         self._check_ties()
@@ -86,15 +90,24 @@ class Splitter:
         )
         self._model.register_forward_hook(_join_outputs)
 
-    def _layer(self, name: str, style: str) -> Column | Row | Embedding:
+    def _layer(self, name: str, style: str) -> SplitLayer:
         module: Any = self._modules[name]
-        if style == "vocabulary" and type(module).forward is nn.Embedding.forward:
+        if style == "experts":
+            if not can_split_experts(module):
+                raise TypeError(
+                    f'parallelize: {name} is a {type(module).__name__}, but the style "experts" '
+                    "needs one of Transformers' modules of experts, which treats each hidden "
+                    "feature alone and has no norm. Pass a plan without it."
+                )
+            return Experts(module, self._group, is_local=False)
+        if style == "vocabulary" and isinstance(module, nn.Embedding):
             if module.max_norm is not None or module.scale_grad_by_freq or module.sparse:
                 raise ValueError(
                     f"parallelize cannot split {name}, which uses max_norm, scale_grad_by_freq or "
                     "sparse. Turn that off, or leave it out of the plan."
                 )
-            return Embedding(module, self._group)
+            is_plain = type(module).forward is nn.Embedding.forward
+            return (Embedding if is_plain else CustomEmbedding)(module, self._group)
         if is_linear(module) and "weight" not in module._parameters:
             raise TypeError(
                 f"parallelize: the weight of {name} is computed from other parameters, as by "
@@ -115,9 +128,10 @@ class Splitter:
         features = module.weight.size(output_dim(module))
         if style == "vocabulary":
             return Head(module, self._group, is_local=False, features=features, gathers=True)
-        parts = int(style.partition(":")[2] or 1)
-        if features % parts:
-            raise ValueError(f"plan: {name} has {features} outputs, not {parts} equal projections.")
+        parts = _parts_in(style)
+        if sum(sizes_of(parts, features)) != features:
+            wanted = f"{parts} equal" if isinstance(parts, int) else "those proportions of"
+            raise ValueError(f"plan: {name} has {features} outputs, not {wanted} projections.")
         is_local, gathers = style.startswith("column_local"), style == "column_gather"
         return Column(
             module, self._group, is_local, features=features, parts=parts, gathers=gathers
@@ -132,16 +146,25 @@ class Splitter:
             if is_linear(layer) or is_lora(layer)
         ]
         columns = [each for each in projections if isinstance(each, Column) and not each.gathers]
-        if not columns or projections[0] is not columns[0]:
+        if not columns:
+            return False
+        is_local = columns[0].is_local
+        if not is_local:  # Phi-3 makes its output's layer first.
+            projections = [each for each in projections if not isinstance(each, Row)]
+        if projections[0] is not columns[0]:
             return False
         counts = list(_sizes(module, _HEAD_COUNTS + _SHARED_HEAD_COUNTS).values())
         for size in _sizes(module, _HEAD_SIZES).values():
-            widths = [column.features // column.parts for column in columns]
+            widths = [x for column in columns for x in sizes_of(column.parts, column.features)]
             counts += [width // size for width in widths if width % size == 0]
-        for count in sorted(counts):
+            for layer in map(self._layer_of.get, module.modules()):
+                if isinstance(layer, Column):
+                    layer.head_size = size
+        # Too few key/value heads are copied, except for code that sees its own features alone.
+        for count in sorted(counts)[0 if is_local else -1 :]:
             unit = "heads" if count == max(counts) else "key/value heads"
             check_divides(f"parallelize: {name or 'the model'}", count, unit, self._group)
-        return bool(counts) and columns[0].is_local
+        return bool(counts) and is_local
 
     def _check_features(self) -> None:
         for name, layer in self._layers.items():
@@ -150,10 +173,18 @@ class Splitter:
                 features = layer.module.weight.size(1 - output_dim(layer.module))
                 check_divides(what, features, "input features", self._group)
             elif isinstance(layer, Column) and not layer.gathers:
-                check_divides(what, layer.features // layer.parts, "output features", self._group)
+                # What is gathered on its own may be padded.
+                may_pad = not layer.is_local and (
+                    layer.parts == 1 or isinstance(layer.parts, tuple)
+                )
+                for features in sizes_of(layer.parts, layer.features):
+                    if not (may_pad and layer.cuts_a_head(features)):
+                        check_divides(what, features, "output features", self._group)
+            elif isinstance(layer, Experts):
+                check_divides(what, hidden_features(layer.module), "hidden features", self._group)
 
     def _check_ties(self) -> None:
-        cuts: dict[int, dict[str, tuple[int, int] | None]] = defaultdict(dict)
+        cuts: dict[int, dict[str, tuple[int, Parts] | None]] = defaultdict(dict)
         for name, module in self._modules.items():
             if (weight := module._parameters.get("weight")) is not None:
                 layer = self._layers.get(name)
@@ -203,6 +234,13 @@ def join_gradients_of(parameters: Iterable[Tensor]) -> None:
 def _join_gradient(parameter: Tensor) -> None:
     if parameter.grad is not None:
         core.join_parts(parameter.grad)
+
+
+def _parts_in(style: str) -> Parts:
+    numbers = tuple(map(int, (style.partition(":")[2] or "1").split(",")))
+    if len(numbers) == 1:
+        return numbers[0]
+    return len(numbers) if len(set(numbers)) == 1 else numbers
 
 
 def _sizes(module: nn.Module, names: tuple[str, ...]) -> dict[str, int]:
