@@ -2,12 +2,14 @@
 
 python tests/architectures.py                        # All of them.
 python tests/architectures.py causal/mixtral vision/.*  # Those whose names match.
+python tests/architectures.py --tensor 2             # Those with a plan, split between replicas.
 """
 
 import argparse
 import collections
 import copy
 import functools
+import importlib
 import re
 import sys
 import warnings
@@ -15,7 +17,10 @@ import warnings
 import torch
 import transformers
 
+import instep
 from instep._base.native import core
+from instep._launch.spawning import spawn
+from instep._parallel.tensor.model_plans import own_styles
 from isolation import results_of
 from support import counting
 from tiny_models import FAMILIES
@@ -23,6 +28,7 @@ from tiny_models import FAMILIES
 TRAINS = ("on the device", "falls back")
 KINDS = (*TRAINS, "raises", "wrong", "crashes")
 NO_ORACLE = "not in eager"
+NO_PLAN = "has no plan"
 TOLERANCE = 1e-4
 RATE = 1e-5
 
@@ -31,10 +37,17 @@ class NoOracleError(Exception):
     pass
 
 
+class NoPlanError(Exception):
+    pass
+
+
 def train(model, batches, device="cpu", dtype=torch.float32):
     """Each step's loss and gradients, by name."""
     torch.manual_seed(0)
-    model = copy.deepcopy(model).to(device)
+    model = copy.deepcopy(model)
+    if device == "xla" and instep.world_size() > 1:
+        instep.parallelize(model, instep.Mesh(tensor=instep.world_size()))
+    model = model.to(device)
     model = model if dtype == torch.float32 else model.to(dtype)
     optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
     results = {}
@@ -58,6 +71,8 @@ def train(model, batches, device="cpu", dtype=torch.float32):
 def in_eager(build, oracle):
     torch.manual_seed(0)
     model, draw = build()
+    if instep.world_size() > 1 and not own_styles(model):
+        raise NoPlanError
     batches = [draw(), draw()]
     expected = train(model.train(), batches, oracle)
     if not all(x.isfinite().all() for x in expected.values()):
@@ -70,6 +85,8 @@ def first_that_trains(list_builders, oracle):
     for build in list_builders():
         try:
             return in_eager(build, oracle)
+        except NoPlanError:
+            raise
         except Exception as error:
             errors.append(error)
     raise errors[0]
@@ -112,6 +129,8 @@ def check(name, oracle):
     family, kind = name.split("/")
     try:
         model, batches, expected = first_that_trains(FAMILIES[family][kind], oracle)
+    except NoPlanError:
+        return NO_PLAN, ""
     except Exception as error:
         return NO_ORACLE, describe(error)
     try:
@@ -122,6 +141,15 @@ def check(name, oracle):
     if problem := mismatch(model, batches, actual, expected):
         return "wrong", problem
     return TRAINS[bool(counts["fallbacks"])], ", ".join(counts["fallbacks"])
+
+
+def check_on_replicas(check_one, replicas, name):
+    """The worst of their results. As forks, they start with Transformers imported."""
+    try:
+        results = spawn(functools.partial(check_one, name), replicas, "fork")
+    except instep.ReplicaError as error:
+        return "crashes", describe(error)
+    return max(results, key=lambda found: (NO_PLAN, NO_ORACLE, *KINDS).index(found[0]))
 
 
 def print_table(counts):
@@ -139,6 +167,7 @@ def main():
     parser.add_argument("patterns", nargs="*", help="regular expressions for family/architecture")
     parser.add_argument("--plain", action="store_true", help="StableHLO alone, as off the CPU")
     parser.add_argument("--oracle", choices=("cpu", "cuda"), default="cpu", help="eager's device")
+    parser.add_argument("--tensor", type=int, default=1, help="replicas that split each model")
     options = parser.parse_args()
     names = [f"{family}/{kind}" for family, kinds in FAMILIES.items() for kind in kinds]
     names = [n for n in names if any(re.fullmatch(p, n) for p in options.patterns or [".*"])]
@@ -150,8 +179,14 @@ def main():
         transformers.logging.set_verbosity(transformers.logging.CRITICAL)
 
     counts = collections.defaultdict(collections.Counter)
-    for name, found in results_of(functools.partial(check, oracle=options.oracle), names, set_up):
+    check_one = functools.partial(check, oracle=options.oracle)
+    if options.tensor > 1:
+        importlib.import_module("transformers.modeling_utils")
+        check_one = functools.partial(check_on_replicas, check_one, options.tensor)
+    for name, found in results_of(check_one, names, set_up):
         kind, detail = found or ("crashes", "")
+        if kind == NO_PLAN:
+            continue
         counts[name.partition("/")[0]][kind] += 1
         if kind != "on the device":
             print(f"{name} {kind}: {detail}", flush=True)
