@@ -37,7 +37,8 @@ class Patch:
     def apply_to(self, module: ModuleType) -> tuple[Any, Any]:
         """Returns the original, and what now stands for it."""
         owner, name = self.place_in(module)
-        original: Any = getattr(owner, name, None)
+        found: Any = getattr(owner, name, None)
+        original: Any = found.fget if isinstance(found, property) else found
         self._check(original)
         replacement = self.replacement
 
@@ -50,7 +51,8 @@ class Patch:
         # TorchScript would compile the original's source among this module's names.
         vars(patched)["__prepare_scriptable__"] = lambda: original
         is_static = isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod)
-        setattr(owner, name, staticmethod(patched) if is_static else patched)
+        member: Any = found.getter(patched) if isinstance(found, property) else patched
+        setattr(owner, name, staticmethod(member) if is_static else member)
         return original, patched
 
     def _check(self, original: Any) -> None:

@@ -41,6 +41,10 @@ def _holds_a_shard(value: Any) -> bool:
     return False
 
 
+def ask_of_part(original: Any, tensor: Tensor) -> Any:
+    return original(local_of(tensor) if isinstance(tensor, Shard) else tensor)
+
+
 def stage_part(original: Any, stager: Any, x: Tensor, memo: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Shard):
         return original(stager, x, memo, *args, **kwargs)

@@ -14,15 +14,20 @@ from instep._patches import (
     shards,
 )
 from instep._patches.patch import Patch
+from instep._patches.trainers import accelerate, counting, evaluation, trainer
 
 _TRAINERS = "lightning.pytorch", "pytorch_lightning"
 _FABRICS = "lightning.fabric", "lightning_fabric"
+_ACCELERATOR = "accelerate.accelerator:Accelerator"
+_TRAINER = "transformers.trainer:Trainer"
 
 _NO_STORAGE = "PyTorch believes that an xla tensor has no storage, and would part its views."
 _NO_ADDRESS = "It goes through the storage's address, which on the device leads nowhere."
 _BY_NUMBER = "It makes a device of a bare number, which PyTorch's C++ refuses for XLA."
 _PAST_THE_PART = "It would read a whole tensor from the memory of a shard."
 _NOT_TORCH_XLA = 'It takes "xla" to mean the SPMD of torch_xla, which has no process groups.'
+_OWN_SHARE = "It reports one replica's share as the job's."
+_RENAMED = "It skips the weights that save_pretrained has renamed, such as a mixture's experts."
 
 # From `import instep` on.
 ALWAYS = [
@@ -195,6 +200,12 @@ ALWAYS = [
         }.items()
     ),
     Patch(
+        "safetensors.torch:_is_complete",
+        "tensor",
+        shards.ask_of_part,
+        "To load tied weights, it compares the size of the whole with the memory of a shard.",
+    ),
+    Patch(
         "torch.distributed.checkpoint._state_dict_stager:StateDictStager._offload_tensor",
         "self x memo",
         shards.stage_part,
@@ -256,17 +267,106 @@ ALWAYS = [
         "A pretrained model calls it at each train() and eval(), and it refuses unknown devices.",
     ),
     Patch(
+        "trl.kernels.chunked_logprob:ChunkedLogProbFunction.apply",
+        "",
+        hugging_face.give_whole_head,
+        "Its backward pass would take a shard of the head for the whole.",
+    ),
+    Patch(
         "accelerate.utils.imports:is_torch_xla_available",
         "check_is_tpu check_is_gpu",
-        hugging_face.know_no_platform,
+        accelerate.know_no_platform,
         "Its mixed precision is CUDA's autocast on a GPU, and rounds the weights too on a TPU.",
     ),
     Patch(
-        "accelerate.accelerator:Accelerator.prepare_model",
+        f"{_ACCELERATOR}.__init__",
+        "self fsdp_plugin",
+        accelerate.keep_fsdp_plugin,
+        "On XLA it drops its FSDP plugin.",
+    ),
+    Patch(
+        f"{_ACCELERATOR}.prepare",
+        "self args",
+        accelerate.prepare_for_models,
+        "It may deal out a loader before it sees the model, which says among which replicas.",
+    ),
+    Patch(
+        f"{_ACCELERATOR}.prepare_model",
         "self model device_placement evaluation_mode",
-        hugging_face.prepare_in_parallel,
+        accelerate.prepare_in_parallel,
         "On XLA it leaves first weights unequal, and gradients apart until after clipping.",
     ),
+    Patch(
+        f"{_ACCELERATOR}.prepare_data_loader",
+        "self",
+        accelerate.deal_alike_to_peers,
+        "Where all replicas get one batch, it lets each shuffle in its own way.",
+    ),
+    Patch(
+        f"{_ACCELERATOR}.clip_grad_norm_",
+        "self",
+        accelerate.clip_mean_of_all,
+        "It sums the gradients of no parallel model over the job, and divides by its own count.",
+    ),
+    Patch(
+        f"{_ACCELERATOR}.get_state_dict",
+        "self model unwrap",
+        accelerate.give_whole_state,
+        "Scripts save what it returns, and on XLA it gathers nothing.",
+    ),
+    *(
+        Patch(target, parameters, replacement, "It takes each replica to have a batch of its own.")
+        for target, parameters, replacement in (
+            (f"{_ACCELERATOR}.num_processes", "self", counting.count),
+            (f"{_ACCELERATOR}.process_index", "self", counting.index),
+            ("accelerate.utils.operations:_tpu_gather", "tensor", counting.gather),
+            ("accelerate.utils.operations:reduce", "tensor reduction scale", counting.reduce),
+            ("accelerate.state:PartialState.split_between_processes", "", counting.split),
+            ("accelerate.scheduler:AcceleratedScheduler.step", "", counting.in_data_group),
+            ("accelerate.utils.random:set_seed", "", counting.in_data_group),
+            (f"{_TRAINER}._get_dataloader", "", counting.in_data_group),
+            (f"{_TRAINER}.get_total_train_batch_size", "", counting.in_data_group),
+        )
+    ),
+    Patch(
+        "accelerate.utils.operations:gather_object",
+        "object",
+        counting.gather_lists,
+        "It refuses XLA.",
+    ),
+    Patch(
+        f"{_TRAINER}.__init__",
+        "self args",
+        trainer.shard_as_instep,
+        "It refuses PyTorch's FSDP on XLA, and makes no optimizer for that of torch_xla.",
+    ),
+    Patch(
+        f"{_TRAINER}.create_accelerator_and_postprocess",
+        "self",
+        trainer.follow_model,
+        "It deals out its loaders before its accelerator sees the model.",
+    ),
+    Patch(
+        f"{_TRAINER}.compute_loss",
+        "self model inputs return_outputs num_items_in_batch",
+        trainer.divide_count,
+        "It multiplies by the replicas even a loss that was not divided by all their tokens.",
+    ),
+    Patch(
+        f"{_TRAINER}.evaluation_loop",
+        "self dataloader",
+        evaluation.count_each_sample_once,
+        "Its loss includes the samples that Accelerate repeats to fill the last batches.",
+    ),
+    Patch(f"{_TRAINER}._finalize_training", "self", trainer.average_last_losses, _OWN_SHARE),
+    Patch(f"{_TRAINER}.store_flos", "self", trainer.sum_operations, _OWN_SHARE),
+    Patch(
+        f"{_TRAINER}._load_from_checkpoint",
+        "self resume_from_checkpoint model",
+        trainer.resume_renamed,
+        _RENAMED,
+    ),
+    Patch(f"{_TRAINER}._load_best_model", "self", trainer.load_best_renamed, _RENAMED),
     *(
         Patch(
             f"{package}.strategies.single_xla:SingleDeviceXLAStrategy.optimizer_step",

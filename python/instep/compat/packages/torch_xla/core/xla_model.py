@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from instep._base.native import core
 from instep._base.optimizers import parameters_of
 from instep._parallel.data.reducer import reductions_of
+from instep._parallel.models import spreads_of
 from instep._patches.lightning import steps_alone
 from instep._runtime import job, platforms
 from instep._sharding.layout import layout_of
@@ -202,7 +203,11 @@ def _fetch_gradients(optimizer: Optimizer, groups: Groups = None) -> list[Tensor
     """Those that are yet to be reduced over `groups`."""
     group = own_group(groups)
     peers = set(group)
-    summed = [x for x in parameters_of(optimizer) if x.grad is not None and _needs_sum(x, peers)]
+    parameters = parameters_of(optimizer)
+    # The mesh of `instep.parallelize` is the whole job, whether or not it has a data axis.
+    spread = {key for each in spreads_of(parameters) for key in each.parameters}
+    others = (x for x in parameters if id(x) not in spread and x.grad is not None)
+    summed = [x for x in others if _needs_sum(x, peers)]
     if summed and len(group) > 1:
         # A wrapper, such as Accelerate's, leaves the step to the optimizer inside it.
         training_of(getattr(optimizer, "optimizer", optimizer)).summed = group, summed
