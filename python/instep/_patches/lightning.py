@@ -23,7 +23,7 @@ class SigtermAgreement:
     """Makes a SIGTERM stop all of a Trainer's replicas at one batch."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+        self.trainer = trainer
         self._has_come = False
 
     def note(self) -> None:
@@ -32,7 +32,7 @@ class SigtermAgreement:
     def reach(self) -> None:
         """All replicas call it to hear of each other's signals, as they do before each batch."""
         if is_true_of_any(self._has_come):
-            self._has_come, self._trainer._signal_connector.received_sigterm = False, True
+            self._has_come, self.trainer._signal_connector.received_sigterm = False, True
 
 
 def note_sigterm(original: Any, connector: Any, *args: Any) -> None:
@@ -52,10 +52,13 @@ def agree_on_sigterm(original: Any, loop: Any) -> None:
 def _agreement_of(trainer: Any) -> SigtermAgreement | None:
     """InstepStrategy has one while it fits on several replicas. Lightning's own get one here."""
     strategy = trainer.strategy
-    if hasattr(strategy, "sigterm_agreement"):
-        return strategy.sigterm_agreement  # type: ignore[no-any-return]
+    agreement: SigtermAgreement | None = getattr(strategy, "sigterm_agreement", None)
+    if hasattr(type(strategy), "sigterm_agreement"):
+        return agreement
     # Only then does the training loop ask.
     is_asked = dist.is_initialized() and trainer.world_size > 1 and trainer.state.fn == "fit"
     if not is_asked or strategy.root_device.type != "xla":
         return None
-    return vars(trainer).setdefault("_instep_agreement", SigtermAgreement(trainer))  # type: ignore[no-any-return]
+    if agreement is None or agreement.trainer is not trainer:
+        agreement = strategy.sigterm_agreement = SigtermAgreement(trainer)
+    return agreement
