@@ -73,7 +73,7 @@ def test_what_a_script_saves_opens_without_instep(results, on_cpu, script, layou
     "name",
     [
         f"{script.__name__}-{layout}"
-        for script, layout in trainers.RUNS + trainers.OTHER_RUNS
+        for script, layout in [*trainers.RUNS, (trainers.dropout_in_bf16, "tensor")]
         if script is not trainers.accelerator
     ],
 )
@@ -87,6 +87,14 @@ def test_bf16_is_an_autocast_over_float32_weights(results):
         logits = found["few"][0]
         assert logits.equal(logits.bfloat16().float())
         assert not any(x.equal(x.bfloat16().float()) for x in found["weights"].values())
+
+
+def test_generation_answers_each_sample_once(results, on_cpu):
+    assert_close(results["generate-plain"], [on_cpu(trainers.generate)] * 2, tolerance=0)
+
+
+def test_a_step_gathers_its_count_of_tokens_and_reduces_once_however_it_accumulates(results):
+    assert results["collectives_in_a_step"] == [(2, 2)] * 2
 
 
 def test_a_plain_model_trains_beside_a_split_one(results):

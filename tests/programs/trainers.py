@@ -181,7 +181,19 @@ def experts(layout, place):
 
 
 def classifier(layout, place):
-    return trainer(layout, place, bert, classified)
+    whole = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": BATCH}
+    options = {"accelerator_config": {"split_batches": True}, "dataloader_num_workers": 1}
+    outcome = trainer(layout, place, bert, classified, **whole, **options)
+    del outcome["batch"]  # Trainer misreports it for split batches, on any device.
+    return outcome
+
+
+def generate(layout, place):
+    """By Seq2SeqTrainer, whose gathers are its own."""
+    kind = transformers.Seq2SeqTrainingArguments
+    arguments = arguments_for(layout, place, kind, predict_with_generate=True)
+    made = transformers.Seq2SeqTrainer(llama(), arguments, padded, processing_class=tokenizer())
+    return torch.tensor(made.predict(texts(5), max_new_tokens=2).predictions)
 
 
 def dropout_in_bf16(layout, place):
@@ -285,6 +297,24 @@ def plain_beside_split():
     return [instep.full_state_dict(each) for each in models]
 
 
+def collectives_in_a_step():
+    """Without accumulation, and with it."""
+
+    class Counter(transformers.TrainerCallback):
+        def on_step_end(self, *_args, **_kwargs):
+            instep.sync(wait=True)
+            counts.append(instep.metrics()["collectives"])
+
+    counts, layout = [], Layout(2, 1, {})
+    quiet = {"save_strategy": "no", "logging_strategy": "no", "include_num_input_tokens_seen": "no"}
+    for steps in (1, 3):
+        options = {"gradient_accumulation_steps": steps, "max_steps": 3, **quiet}
+        arguments = arguments_for(layout, folder() / "counted", **options)
+        model = layout.spread(llama())
+        transformers.Trainer(model, arguments, padded, texts(36), callbacks=[Counter()]).train()
+    return counts[2] - counts[1], counts[5] - counts[4]
+
+
 def fsdp_settings():
     def outcome(**settings):
         plugin = accelerate.FullyShardedDataParallelPlugin(**settings)
@@ -356,8 +386,8 @@ RUNS = [
     (sft, "all"),
     (dpo, "fsdp"),
 ]
-# Those that the CPU cannot match, since it draws and rounds otherwise.
-OTHER_RUNS = [(dropout_in_bf16, "tensor")]
+# Each has a test of its own.
+OTHER_RUNS = [(dropout_in_bf16, "tensor"), (generate, "plain")]
 
 
 def run(script, name, root):
@@ -374,7 +404,7 @@ def case_of(script, name):
 
 def serve(size):
     runs = (x for x in RUNS + OTHER_RUNS if LAYOUTS[x[1]].data * LAYOUTS[x[1]].tensor == size)
-    others = [refusals, fsdp_settings] if size == 2 else [plain_beside_split]
+    others = [refusals, fsdp_settings, collectives_in_a_step] if size == 2 else [plain_beside_split]
     record([case_of(*each) for each in runs] + others, f"{size}-{instep.ordinal()}")
 
 

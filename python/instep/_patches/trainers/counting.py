@@ -19,14 +19,14 @@ from instep._runtime.collectives import all_gather, all_reduce, gather_objects
 from instep._runtime.mesh import Group, everyone
 
 # Marks on Accelerate's objects, and on models.
-_COUNTED, _WAS_PLAIN = "_instep_counted", "_instep_was_plain"
+_GROUPS, _COUNTED, _WAS_PLAIN = "_instep_data_groups", "_instep_counted", "_instep_was_plain"
 
 
 class _Followed(threading.local):
     """As Accelerate's own state is, it is one for all of a replica's accelerators."""
 
     group: Group | None = None
-    # It lapses when either changes: a later model is the one that the script is about to prepare.
+    # It lapses in another job, or once a later model is spread, which the script will prepare next.
     membership: tuple[int, int] | None = None
     revision = 0
 
@@ -39,6 +39,7 @@ def _latest_spread() -> Spread | None:
 
 
 def data_group() -> Group:
+    """That of the model which was last parallelized, prepared, or given to a Trainer."""
     latest = _latest_spread()
     is_current = latest is None or latest.revision < _followed.revision
     if _followed.group and _followed.membership == job.membership() and is_current:
@@ -62,18 +63,18 @@ def forget_dropped_models() -> None:
 def follow_models(accelerator: Any, models: Iterable[Any]) -> None:
     """Every model that an accelerator or a Trainer is given comes here first."""
     modules = [each for each in models if isinstance(each, nn.Module)]
+    if not modules and _GROUPS not in vars(accelerator):
+        return
     parallel = (each for each in modules if not vars(each).get(_WAS_PLAIN))
     groups = {x.data for each in parallel for x in spreads_of(each.parameters())}
-    groups |= vars(accelerator).get("_instep_data_groups", set())
+    groups |= vars(accelerator).get(_GROUPS, set())
     if len(groups) > 1:
         first, second, *_ = (list(each.ordinals) for each in groups)
         raise ValueError(
             f"One model divides its batches among the replicas {first}, and another among "
             f"{second}, so no loader suits both. Parallelize them over the same mesh."
         )
-    accelerator._instep_data_groups = groups
-    if not groups and not modules:
-        return
+    vars(accelerator)[_GROUPS] = groups
     _follow(group := next(iter(groups), everyone()))
     for user in (accelerator, *accelerator._dataloaders):
         if (counted := vars(user).get(_COUNTED, group)) != group:

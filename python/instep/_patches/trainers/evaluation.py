@@ -6,7 +6,7 @@ already a mean by then. So the last batches are made anew, and their losses are 
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from instep._patches.trainers import counting
 from instep._patches.trainers.trainer import is_on_device
 from instep._runtime.collectives import all_reduce
 
+T = TypeVar("T")
+
 
 def count_each_sample_once(
     original: Any, trainer: Any, dataloader: Any, *args: Any, **kwargs: Any
@@ -24,20 +26,24 @@ def count_each_sample_once(
     loader = getattr(dataloader, "dataloader", None)
     with contextlib.ExitStack() as stack:
         if is_on_device(trainer) and loader is not None:
-            step = _Step(trainer, loader, stack.enter_context(_watching(loader)))
-            stack.enter_context(_replacing(trainer, "prediction_step", step))
+            source = _watch(loader, stack)
+            if source is not None and trainer.accelerator.split_batches:
+                # It weights each replica's loss by this size.
+                _replace(trainer.args, "per_device_eval_batch_size", source.rows, stack)
+            if source is not None and trainer.gather_function == trainer.accelerator.gather:
+                # Seq2SeqTrainer keeps the repeated samples. The loop sets this anew as it ends.
+                trainer.gather_function = trainer.accelerator.gather_for_metrics
+            _replace(trainer, "prediction_step", _Step(trainer, loader, source), stack)
         return original(trainer, dataloader, *args, **kwargs)
 
 
-@contextlib.contextmanager
-def _replacing(owner: Any, name: str, value: Any) -> Iterator[Any]:
-    before = {key: x for key, x in vars(owner).items() if key == name}
-    vars(owner)[name] = value
-    try:
-        yield value
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(before)
+def _replace(owner: Any, name: str, value: T, until: contextlib.ExitStack) -> T:
+    if name in vars(owner):
+        until.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        until.callback(delattr, owner, name)
+    setattr(owner, name, value)
+    return value
 
 
 class _Source:
@@ -68,18 +74,19 @@ class _Source:
         return [x if self._indexed is None else self._indexed[x] for x in self._round]
 
 
-def _watching(loader: Any) -> contextlib.AbstractContextManager[_Source | None]:
+def _watch(loader: Any, until: contextlib.ExitStack) -> _Source | None:
+    """None if the loader repeats no samples."""
     from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 
     stream, sampler = loader.dataset, loader.batch_sampler
-    # A worker would read a copy of the stream.
-    if isinstance(stream, IterableDatasetShard) and not (stream.drop_last or loader.num_workers):
-        return _replacing(stream, "dataset", _Source(stream.dataset, stream))
+    if isinstance(stream, IterableDatasetShard) and not stream.drop_last:
+        _replace(loader.base_dataloader, "num_workers", 0, until)  # They would each read a copy.
+        return _replace(stream, "dataset", _Source(stream.dataset, stream), until)
     is_filled = isinstance(sampler, BatchSamplerShard) and sampler.even_batches
     if is_filled and sampler.batch_size and not sampler.drop_last:
         source = _Source(sampler.batch_sampler, sampler, loader.dataset)
-        return _replacing(sampler, "batch_sampler", source)
-    return contextlib.nullcontext()
+        return _replace(sampler, "batch_sampler", source, until)
+    return None
 
 
 class _Step:
@@ -93,16 +100,14 @@ class _Step:
     def __call__(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         from accelerate.utils import find_batch_size
 
-        # A stream does not tell its loader how many samples the last step has.
         loader = self._loader
-        if loader.end_of_dataloader and self._source is not None and (rest := self._source.rest()):
-            loader.remainder = len(rest)
-            return self._last_step(rest, self._source.rows, model, *args, **kwargs)
-        is_only_reader = isinstance(loader.dataset, IterableDataset) and (
-            counting.data_group().size == 1
-        )
-        if loader.end_of_dataloader and is_only_reader:
-            loader.remainder = find_batch_size(inputs)
+        if loader.end_of_dataloader:
+            # A loader of a stream does not know how many samples its last step has.
+            if self._source is not None and (rest := self._source.rest()):
+                loader.remainder = len(rest)
+                return self._last_step(rest, self._source.rows, model, *args, **kwargs)
+            if isinstance(loader.dataset, IterableDataset) and counting.data_group().size == 1:
+                loader.remainder = find_batch_size(inputs)
         return self._step(model, inputs, *args, **kwargs)
 
     def _last_step(self, rest: list[Any], rows: int, *args: Any, **kwargs: Any) -> Any:
@@ -121,10 +126,9 @@ class _Step:
 
     def _evaluate(self, samples: list[Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         """Returns their own mean loss, how many items that is over, and the other outputs."""
-        with (
-            _replacing(self._trainer.args, "average_tokens_across_devices", False),
-            _replacing(self._trainer, "_get_num_items_in_batch", self._note_items),
-        ):
+        with contextlib.ExitStack() as stack:
+            _replace(self._trainer.args, "average_tokens_across_devices", False, stack)
+            _replace(self._trainer, "_get_num_items_in_batch", self._note_items, stack)
             loss, *outputs = self._step(model, self._loader.collate_fn(samples), *args, **kwargs)
         return loss, len(samples) if self._items is None else self._items, outputs
 
