@@ -334,6 +334,17 @@ def lightning_trainer():
     assert_close(model.loss[0].weight, plain[0].weight - 0.1 * plain[0].weight.grad)
 
 
+@scene("trainers.md", "Trainer", PROCESSES)
+def transformers_trainer():
+    import transformers
+
+    args = transformers.TrainingArguments("trainer", max_steps=1, save_strategy="no")
+    data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
+    names = yield {"transformers": transformers, "model": gpt2(), "args": args, "data": data}
+    trained = instep.full_state_dict(names["model"])
+    assert_close(type(names["model"]).from_pretrained("out").state_dict(), trained)
+
+
 if __name__ == "__main__":
     for block in blocks():
         if block.scene[0] == PROCESSES:
