@@ -62,6 +62,7 @@ ifeq ($(PLATFORM),cpu)
 	python benchmarks/whole_wait.py
 	python benchmarks/data_parallel.py
 	python benchmarks/tensor_parallel.py
+	python benchmarks/axes.py
 	python benchmarks/fully_shard.py
 	python benchmarks/collectives.py
 	python benchmarks/checksums.py

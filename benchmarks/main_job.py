@@ -34,8 +34,8 @@ def race(rounds: int) -> Times:
     times: Times = {"Instep": [], "DDP": []}
 
     def peers_step(rows: Tensor) -> None:
-        total, count = finetune.summed_loss(peer, rows)
-        (total / count).backward()
+        batch = finetune.as_batch(rows)
+        finetune.mean_loss(peer(**batch), batch).backward()
         nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

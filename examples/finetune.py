@@ -6,10 +6,12 @@ instep run --replicas 4 examples/finetune.py --tensor-parallel 2 --shard paramet
 
 import argparse
 import itertools
+import math
 import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +23,7 @@ from tqdm import tqdm
 
 import instep
 
+AXES = "pipeline", "expert", "context", "tensor"
 PADDING = -100  # The label that cross entropy ignores.
 STEPS_FOR_A_READ = 5  # A read waits for the device, which then waits for the next step.
 
@@ -38,18 +41,32 @@ def parse_options() -> argparse.Namespace:
     add("--lr", type=float, default=1e-4, help="the peak learning rate")
     add("--precision", choices=["float32", "bf16"], default="float32", help="of the products")
     add("--tensor-parallel", type=int, default=1, metavar="T", help="split layers among T replicas")
+    add("--pipeline-parallel", type=int, default=1, metavar="P", help="divide blocks among P")
+    add("--context-parallel", type=int, default=1, metavar="C", help="divide sequences among C")
+    add("--expert-parallel", type=int, default=1, metavar="E", help="divide experts among E")
+    add("--micro-batches", type=int, default=1, metavar="M", help="parts of a replica's batch")
     add("--shard", choices=["optimizer", "parameters"], help="what the data replicas divide")
     add("--save-every", type=int, default=500, metavar="N", help="steps between checkpoints")
     add("--resume", action="store_true", help="go on from the output's checkpoint, if it has one")
     options = parser.parse_args()
-    for name in "steps", "batch_size", "length", "lr", "tensor_parallel", "save_every":
-        if getattr(options, name) <= 0:
+    for name, value in vars(options).items():
+        if type(value) in (int, float) and value <= 0:
             sys.exit(f"--{name.replace('_', '-')} must be positive.")
-    if instep.world_size() % options.tensor_parallel:
-        sys.exit(f"--tensor-parallel must divide the number of replicas, {instep.world_size()}.")
     if options.output.exists() and not options.output.is_dir():
         sys.exit(f"--output must be a folder, and {options.output} is a file.")
+    options.mesh = make_mesh(options)
+    options.replicas = options.mesh["data", "expert"].size  # Those that get different data.
     return options
+
+
+def make_mesh(options: argparse.Namespace) -> instep.Mesh:
+    """The replicas that no option takes form the data axis."""
+    sizes = {axis: getattr(options, f"{axis}_parallel") for axis in AXES}
+    data, left = divmod(instep.world_size(), math.prod(sizes.values()))
+    if left:
+        given = " times ".join(f"--{axis}-parallel" for axis in AXES if sizes[axis] > 1)
+        sys.exit(f"{given} must divide the number of replicas, {instep.world_size()}.")
+    return instep.Mesh(pipeline=sizes.pop("pipeline"), data=data, **sizes)
 
 
 def to_sequences(tokens: list[int], length: int) -> Tensor:
@@ -58,12 +75,22 @@ def to_sequences(tokens: list[int], length: int) -> Tensor:
     return torch.tensor(padded).unfold(0, length + 1, length)
 
 
-def summed_loss(model: nn.Module, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss summed over this replica's tokens, and their number."""
-    inputs, labels = rows[:, :-1], rows[:, 1:].flatten()
-    logits = model(inputs.clamp(min=0), attention_mask=inputs != PADDING, use_cache=False).logits
-    total = F.cross_entropy(logits.flatten(0, 1), labels, reduction="sum")
-    return total, (labels != PADDING).sum()
+def as_batch(rows: Tensor) -> dict[str, Any]:
+    inputs = rows[:, :-1]
+    return {
+        "input_ids": inputs.clamp(min=0),
+        "attention_mask": inputs != PADDING,
+        "shift_labels": rows[:, 1:].contiguous(),
+        "use_cache": False,
+    }
+
+
+def mean_loss(output: Any, batch: dict[str, Any]) -> Tensor:
+    return F.cross_entropy(output.logits.flatten(0, 1), batch["shift_labels"].flatten())
+
+
+def label_count(batch: dict[str, Any]) -> Tensor:
+    return (batch["shift_labels"] != PADDING).sum()
 
 
 @torch.no_grad()
@@ -71,7 +98,9 @@ def evaluate(model: nn.Module, batches: Iterable[Tensor]) -> float:
     model.eval()
     sums = torch.zeros(2, device=instep.device())
     for rows in batches:
-        sums += torch.stack(summed_loss(model, rows))
+        batch = as_batch(rows)
+        loss, count = mean_loss(model(**batch), batch), label_count(batch)
+        sums += torch.stack([loss * count, count])
         instep.sync()  # No optimizer ends the step here.
     return instep.global_mean(sums[0], sums[1]).item()
 
@@ -104,13 +133,15 @@ def train(model: nn.Module, batches: Iterable[Tensor], options: argparse.Namespa
     start, tokens = time.perf_counter(), 0
     for step, rows in zip(bar, epochs, strict=False):
         with torch.autocast("xla", torch.bfloat16, enabled=options.precision == "bf16"):
-            loss = instep.global_mean(*summed_loss(model, rows))
-        loss.backward()  # Ends with the gradients averaged over the replicas.
+            # It ends with the gradients of the mean over all the replicas' labels.
+            loss = instep.forward_backward(
+                model, as_batch(rows), options.micro_batches, mean_loss, weight=label_count
+            )
         instep.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()  # Launches all of the above as one compiled program.
         optimizer.zero_grad()
         schedule.step()
-        tokens += rows[:, 1:].numel() * instep.world_size() // options.tensor_parallel
+        tokens += rows[:, 1:].numel() * options.replicas
         if instep.ordinal() == 0 and (step % STEPS_FOR_A_READ == 0 or step == options.steps):
             value, now = loss.item(), time.perf_counter()
             bar.set_postfix_str(f"loss {value:.3f}, {tokens / (now - start):,.0f} tokens/s")
@@ -125,7 +156,7 @@ def train(model: nn.Module, batches: Iterable[Tensor], options: argparse.Namespa
 def main() -> None:
     options = parse_options()
     text = read_text(options.text, options.encoding)
-    replicas = instep.world_size() // options.tensor_parallel  # Those that get different data.
+    mesh, replicas = options.mesh, options.replicas
     transformers.logging.disable_progress_bar()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
@@ -146,7 +177,6 @@ def main() -> None:
     held = min(max(len(rows) // 20, replicas), len(rows) - step_rows, 4 * step_rows)
 
     torch.manual_seed(0)
-    mesh = instep.Mesh(data=replicas, tensor=options.tensor_parallel)
     try:
         instep.parallelize(model, mesh, shard=options.shard)
     except ValueError as error:

@@ -8,6 +8,7 @@ from instep._data.loader import loader
 from instep._launch.function import launch
 from instep._launch.outcome import ReplicaError
 from instep._parallel import drift as _drift
+from instep._parallel.forward_backward import forward_backward
 from instep._parallel.parallelize import clip_grad_norm_, no_sync, parallelize
 from instep._parallel.tensor import layers as _layers
 from instep._patches import patch as _patch
@@ -48,6 +49,7 @@ __all__ = [
     "broadcast",
     "clip_grad_norm_",
     "device",
+    "forward_backward",
     "full_state_dict",
     "global_mean",
     "launch",

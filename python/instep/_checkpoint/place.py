@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from instep._checkpoint.objects import parameters_by_owner
 from instep._runtime import job
-from instep._runtime.mesh import Group
+from instep._runtime.mesh import BATCH_AXES, Group, group_along, mesh_of
 from instep._sharding.layout import layout_of
 
 
@@ -37,6 +37,11 @@ class Place:
         stride = next((g.ordinals[1] - g.ordinals[0] for g in peers if g.size == size > 1), 1)
         rank = ordinal // (size * stride) * stride + ordinal % stride
         shards = {name: _checksum(some) for name, some in owned.items()}
+        for module in (each for each in objects.values() if isinstance(each, nn.Module)):
+            # Context peers share their data too, and no shard shows that.
+            if (mesh := mesh_of(module)) and mesh.axes.keys() - {"data", "tensor"}:
+                batch = group_along(mesh, *BATCH_AXES)
+                return Place(replicas, ordinal, batch.rank, batch.size, shards, groups)
         return Place(replicas, ordinal, rank, replicas // size, shards, groups)
 
     def is_as_saved(self, saved: "Place") -> bool:
@@ -59,7 +64,7 @@ def saved_place(saved: Any, ordinal: int, count: int) -> Place:
 
 def _tensor_groups(parameter: Tensor) -> list[Group]:
     layout = layout_of(parameter)
-    return [group for group in layout.split_over if group != layout.data] if layout else []
+    return [group for group in layout.split_over if group not in layout.averaged] if layout else []
 
 
 def _checksum(parameters: list[Tensor]) -> int:

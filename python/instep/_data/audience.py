@@ -11,7 +11,7 @@ from torch import Tensor
 from instep._base.trees import map_leaves
 from instep._runtime import job, rehearsal
 from instep._runtime.collectives import broadcast_object
-from instep._runtime.mesh import Group, Mesh, group_along
+from instep._runtime.mesh import BATCH_AXES, Group, Mesh, group_along
 
 # Replicas talk once for this many batches, since each time waits for the device.
 ROUND = 8
@@ -33,9 +33,8 @@ class Audience:
 
     @staticmethod
     def of(mesh: Mesh) -> "Audience":
-        data = group_along(mesh, "data")
-        alone = [[ordinal] for ordinal in range(job.world_size())]
-        groups = mesh.groups_along("data") if "data" in mesh.axes else alone
+        data = group_along(mesh, *BATCH_AXES)
+        groups = mesh.groups_along(*(axis for axis in BATCH_AXES if axis in mesh.axes))
         return Audience(data, tuple(zip(*groups, strict=True)))
 
     @property

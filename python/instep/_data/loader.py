@@ -20,8 +20,10 @@ def loader(
 ) -> "Loader":
     """Wraps a DataLoader or other batches, so that each replica gets its own, on the device.
 
-    Tensor peers get the same batch, and data replicas get each sample once, in equal numbers of
-    steps. Every replica calls it. It finds out whether the data is split by `mesh["data"].rank`
+    Data and expert replicas get each sample once, in equal numbers of steps, and peers along any
+    other axis get the same batch. Every replica calls it.
+
+    It finds out whether the data is split by `mesh["data"].rank`
     already, or raises if it cannot; `already_split` then says. With `drop_last`, the batches at an
     epoch's end that are too few for a step are dropped, and not shared.
     """

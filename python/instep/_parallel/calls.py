@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -16,6 +17,24 @@ def wrap_call(module: nn.Module, wrap: Callable[[Call], Call]) -> None:
     model would go on with copies that no optimizer updates. This is also outside the user's hooks.
     """
     module._call_impl = _Wrapper(module, wrap(module._call_impl))  # type: ignore[method-assign]
+
+
+@dataclass
+class AroundForward:
+    """Stands as a module's `forward`, inside its hooks. A copy of the module gets its own."""
+
+    module: Any
+    # What stood there before, if the class's own did not.
+    inner: Call | None = field(init=False)
+
+    def install(self) -> None:
+        self.inner = vars(self.module).get("forward")
+        self.module.forward = self
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.inner is not None:
+            return self.inner(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
 
 
 class _Wrapper:

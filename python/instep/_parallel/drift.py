@@ -1,6 +1,7 @@
 """When and what a parallel model's replicas compare, which catches drift of any cause."""
 
 import gc
+import math
 from collections.abc import Hashable, Iterator
 
 from instep._parallel.models import Spread, named_saved_buffers, spreads
@@ -9,7 +10,8 @@ from instep._sharding.checksums import WEIGHT_CURE, Subject, check, is_due
 from instep._sharding.layout import layout_of
 
 _INPUT_CURE = (
-    "Tensor peers must get the same batch. Take it from instep.loader, and seed what changes it "
+    "Tensor peers must get the same batch, and so must those of a pipeline or a context. Take it "
+    "from instep.loader, and seed what changes it "
     'afterwards, NumPy and Python too, alike on them, as with seed + mesh["data"].rank.'
 )
 _BUFFER_CURE = (
@@ -22,7 +24,7 @@ def weights_of(spread: Spread, owner: Hashable) -> Iterator[Subject]:
     model = spread.model()
     for name, parameter in model.named_parameters() if model is not None else ():
         layout = layout_of(parameter)
-        if not layout or len(layout.split_over) < (spread.data.size > 1) + (spread.tensor.size > 1):
+        if not layout or math.prod(x.size for x in layout.split_over) < job.world_size():
             yield Subject(name, parameter, WEIGHT_CURE, layout and layout.pieces, owner)
 
 

@@ -1,6 +1,5 @@
 """The models that are spread over a mesh: those given to `parallelize`, and their copies."""
 
-import math
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -12,14 +11,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from instep._base.native import core
 from instep._base.trees import leaves_of
+from instep._parallel.axes import Axes
 from instep._parallel.data.reducer import Reducer, ReducerOfCopy, reducers_of
 from instep._runtime import job
-from instep._runtime.mesh import Mesh, group_along
+from instep._runtime.mesh import MARK, Mesh, mesh_of
 from instep._sharding.layout import layout_or_whole
-
-# Each module holds its mesh's axes under this name. It is plain data, so a pickle of the model
-# needs no Instep, and all modules hold one object, so their copies know each other.
-_MARK = "_instep_axes"
 
 
 class Spread:
@@ -29,12 +25,17 @@ class Spread:
         self, model: nn.Module, mesh: Mesh, reducer: Reducer | None, is_copy: bool
     ) -> None:
         self.model = weakref.ref(model)
-        self.data, self.tensor = group_along(mesh, "data"), group_along(mesh, "tensor")
+        self.axes = Axes.of(mesh)
+        # The first is the replicas whose batches differ.
+        self.data, self.tensor = self.axes.batch, self.axes.tensor
+        # That of all but experts.
         self.reducer = reducer
+        # What runs it, if it is divided among stages. A copy gathers its weights instead.
+        self.pipeline: Any = None
         self.is_copy = is_copy
         # The same on every replica, but for a copy.
         self.number = 0 if is_copy else core.next_serial()
-        self.mark = vars(model)[_MARK]
+        self.mark = vars(model)[MARK]
         self.revision = revision()
         self.membership = job.membership()
         # By their ids, which they keep from being given to others.
@@ -85,37 +86,37 @@ def note_change() -> None:
         _revision += 1
 
 
-def remember(model: nn.Module, mesh: Mesh, reducer: Reducer | None) -> None:
+def remember(model: nn.Module, mesh: Mesh, reducer: Reducer | None) -> Spread:
     mark = dict(mesh.axes)
     for module in model.modules():
-        vars(module)[_MARK] = mark
+        vars(module)[MARK] = mark
     spread = Spread(model, mesh, reducer, is_copy=False)
     for module in model.modules():
         spread.include(module)
     with _lock:
         _spreads[model] = _by_mark[id(mark)] = spread
     note_change()
+    return spread
 
 
 def forget(model: nn.Module) -> None:
     with _lock:
         for module in model.modules():
             _spreads.pop(module, None)
-            vars(module).pop(_MARK, None)
+            vars(module).pop(MARK, None)
     note_change()
 
 
 def rejoin(module: nn.Module) -> None:
     """A copy's modules come here one by one, each after its children."""
-    mark = vars(module).get(_MARK)
-    if mark is None or math.prod(mark.values()) != job.world_size():
-        return  # It was never parallel, or has left its job.
+    if (mesh := mesh_of(module)) is None:
+        return
+    mark = vars(module)[MARK]
     with _lock:
         spread = _by_mark.get(id(mark))
         if spread is None:
-            mesh = Mesh(**mark)
-            data = group_along(mesh, "data")
-            reducer = ReducerOfCopy(data) if data.size > 1 else None
+            copies = Axes.of(mesh).copies
+            reducer = ReducerOfCopy(copies) if copies.size > 1 else None
             spread = _by_mark[id(mark)] = Spread(module, mesh, reducer, is_copy=True)
         if not spread.is_copy:
             return  # A shallow copy, with the same parameters.
@@ -126,12 +127,15 @@ def rejoin(module: nn.Module) -> None:
     new = [x for x in own if not reducers_of([x]) and not layout_or_whole(x).data]
     spread.include(module)
     if spread.reducer:
-        spread.reducer.take(new)
+        spread.reducer.take(x for x in new if not layout_or_whole(x).expert)
+    experts = [x for x in new if layout_or_whole(x).expert]
+    if experts and spread.axes.expert_copies.size > 1:
+        ReducerOfCopy(spread.axes.expert_copies).take(experts)
 
 
 def note_inputs(module: nn.Module, args: Any, kwargs: Any) -> None:
     """A forward pre-hook. They are kept in every step, so that all steps are one program."""
-    spread = _by_mark.get(id(vars(module).get(_MARK)))
+    spread = _by_mark.get(id(vars(module).get(MARK)))
     if spread is not None and spread.inputs is None and torch.is_grad_enabled():
         given = (x for x in leaves_of((args, kwargs)) if type(x) is Tensor)
         spread.inputs = [x.detach() for x in given if x.device.type == "xla"]

@@ -9,18 +9,25 @@ from torch import Tensor, nn
 
 from instep._base.native import core
 from instep._checkpoint.pretrained import loading_of
+from instep._parallel.axes import Axes
+from instep._parallel.context import SequenceDivider
 from instep._parallel.data.batch_norm import synchronize_batch_norms
 from instep._parallel.data.reducer import Reducer, pausing, reductions_of, stop_reducing
 from instep._parallel.data.sharded_state import check_kind, shard_state
+from instep._parallel.expert.balance import Balance
+from instep._parallel.expert.mixture import Mixtures
 from instep._parallel.gradients import watch_shards
 from instep._parallel.models import forget, remember, spreads_of
+from instep._parallel.pipeline.holdings import Holdings
+from instep._parallel.pipeline.partition import Partition
+from instep._parallel.pipeline.pipeline import Pipeline
 from instep._parallel.save_guard import guard_files
 from instep._parallel.tensor.reseeding import agree_on_seed
 from instep._parallel.tensor.splitter import Splitter, join_gradients_of
 from instep._runtime import job, rehearsal
-from instep._runtime.mesh import Mesh, everyone, group_along
+from instep._runtime.mesh import Group, Mesh, everyone
 from instep._sharding.comparison import equalize, named_state
-from instep._sharding.layout import locally
+from instep._sharding.layout import layout_or_whole, locally
 from instep._sharding.shard import is_bare
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -33,6 +40,7 @@ def parallelize(
     shard: str | None = None,
     sequence_parallel: bool = False,
     weights: str | os.PathLike[str] | None = None,
+    interleave: int = 1,
 ) -> Model:
     """Moves `model` to the device and spreads it over `mesh`, in place. Returns it.
 
@@ -43,19 +51,25 @@ def parallelize(
     batch, and dropout differs. `shard` also divides the "optimizer" state, or the "parameters" too.
 
     Along "tensor", layers are split as `plan` says, such as {"*.up": "column", "*.down": "row"}.
-    GPT-2, Llama and BERT need none. `sequence_parallel` also splits the tokens between them.
+    Transformers' models need none. `sequence_parallel` also splits the tokens between them.
+
+    Along "pipeline", each replica holds `interleave` runs of the blocks, and `forward_backward`
+    trains them. Along "context", each holds a part of every sequence. Along "expert", each holds
+    some of every mixture's experts, and gets its own data.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"parallelize takes a torch.nn.Module, not {type(model).__name__}.")
     check_kind("parallelize", shard)
     if rehearsal.director:
         shard = rehearsal.director.sharding_for(shard)
-    data, tensor = group_along(mesh, "data"), group_along(mesh, "tensor")
-    if data.size * tensor.size != job.world_size():
+    axes = Axes.of(mesh)
+    if type(interleave) is not int or interleave < 1 or (interleave > 1 and axes.pipeline.size < 2):
         raise ValueError(
-            f'parallelize knows the axes "data" and "tensor", but {mesh} has another axis. '
-            f"Use Mesh(data={job.world_size()}), or Mesh(data=D, tensor=T)."
+            f"parallelize: interleave is {interleave!r}. It must be a positive integer, and above "
+            "1 it needs a Mesh(pipeline=P)."
         )
+    if rehearsal.director and axes.pipeline.size > 1:
+        rehearsal.director.play_whole(mesh.groups_along("pipeline"))
     if any(spread.is_copy for spread in spreads_of(model.parameters())):
         stop_reducing(model.parameters())  # A copy may be spread in another way.
         forget(model)
@@ -70,34 +84,78 @@ def parallelize(
                 f"parallelize: {name} has no values yet. Load or initialize it first, "
                 "or pass weights=."
             )
-    splitter = Splitter(model, tensor, plan, sequence_parallel)
+    splitter = Splitter(model, axes.tensor, plan, sequence_parallel)
+    mixtures = Mixtures(model, axes)
+    divider = SequenceDivider(model, axes) if axes.context.size > 1 else None
+    partition = Partition(model, axes.pipeline, interleave) if axes.pipeline.size > 1 else None
 
+    # A model is cut on the host, since the device may have no room for the whole.
     if job.world_size() > 1:
         agree_on_seed(everyone())
-    if tensor.size > 1:
-        equalize(model, tensor)
+    _equalize_along(model, axes.pipeline, axes.tensor, axes.expert)
+    if axes.tensor.size > 1:
         splitter.split()
+    mixtures.split()
+    holdings = Holdings(partition) if partition else None
+    if divider:
+        divider.install()
+    if holdings:
+        core.set_team(axes.stage.ordinals)
+    if axes.data.size < job.world_size():
         model._instep_is_split = True  # type: ignore[assignment]
     if not load:
         model.to(job.device())
-    core.set_random_stream(data.rank)
-    if data.size > 1:
-        equalize(model, data)
-        synchronize_batch_norms(model, data)
-    whole = list(model.parameters()) if shard is None else shard_state(model, data, shard)
+    core.set_random_stream(axes.batch.rank)
+    _equalize_along(model, axes.data, axes.context)
+    if axes.batch.size > 1:
+        synchronize_batch_norms(model, axes.batch)
+    own = holdings.own_parameters(tied=False) if holdings else list(model.parameters())
+    whole, whole_experts = _shard(model, own, axes, shard)
+    whole += holdings.own_parameters(tied=True) if holdings else []
     if load:
         with locally():
             load()
+
     # Hooks come last, since loading gives the parameters new tensors.
-    reducer = Reducer(whole, data) if data.size > 1 else None
-    if tensor.size > 1:
+    reducer = Reducer(whole, axes.copies) if axes.copies.size > 1 else None
+    if whole_experts and axes.expert_copies.size > 1:
+        Reducer(whole_experts, axes.expert_copies)
+    if axes.tensor.size * axes.context.size > 1:
         join_gradients_of(whole)
     if any(map(is_bare, model.parameters())):
         watch_shards(model.modules())
-    if job.world_size() > 1:
-        remember(model, mesh, reducer)
-        guard_files(model)
+    if job.world_size() == 1:
+        return model
+    spread = remember(model, mesh, reducer)
+    balance = Balance(mixtures.tokens)
+    if partition or axes.expert.size > 1:
+        balance.install(model)
+    if partition and holdings:
+        holdings.seal()
+        spread.pipeline = Pipeline(partition, holdings, axes, balance)
+        spread.pipeline.install(model)
+    guard_files(model)
     return model
+
+
+def _equalize_along(model: nn.Module, *groups: Group) -> None:
+    for group in groups:
+        if group.size > 1:
+            equalize(model, group)
+
+
+def _shard(
+    model: nn.Module, parameters: list[nn.Parameter], axes: Axes, kind: str | None
+) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+    """Returns those that it leaves whole: the common ones, and the experts'."""
+    common = [x for x in parameters if not layout_or_whole(x).expert]
+    experts = [x for x in parameters if layout_or_whole(x).expert]
+    if kind is None:
+        return common, experts
+    return (
+        shard_state(model, axes.copies, kind, among=common),
+        shard_state(model, axes.expert_copies, kind, among=experts),
+    )
 
 
 @contextlib.contextmanager

@@ -1,13 +1,20 @@
 """Replicas arranged along named axes."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from instep._runtime import job
+
+# Replicas that differ along these get different batches.
+BATCH_AXES = "data", "expert"
+# Each module of a parallel model holds its mesh's axes under this name. It is plain data, so a
+# pickle of the model needs no Instep, and all modules hold one object, so copies know each other.
+MARK = "_instep_axes"
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,7 @@ class Mesh:
     """All the job's replicas as a grid, such as `Mesh(data=2, tensor=2)`.
 
     The last axis varies fastest. `mesh["data"]` is the group of replicas that differ from this one
-    along that axis alone.
+    along that axis alone, and `mesh["data", "expert"]` those that differ along either.
     """
 
     def __init__(self, **axes: int) -> None:
@@ -62,18 +69,21 @@ class Mesh:
         """The same grid, for DTensor and `fully_shard`. Every replica must call it."""
         return init_device_mesh("xla", tuple(self.axes.values()), mesh_dim_names=tuple(self.axes))
 
-    def __getitem__(self, axis: str) -> Group:
-        own = next(group for group in self.groups_along(axis) if job.ordinal() in group)
+    def __getitem__(self, axes: str | tuple[str, ...]) -> Group:
+        groups = self.groups_along(*axes) if isinstance(axes, tuple) else self.groups_along(axes)
+        own = next(group for group in groups if job.ordinal() in group)
         return Group(tuple(own), own.index(job.ordinal()))
 
-    def groups_along(self, axis: str) -> list[list[int]]:
+    def groups_along(self, *axes: str) -> list[list[int]]:
         """Every replica's group, as ordinals."""
-        if axis not in self.axes:
-            raise KeyError(f"{self} has no axis {axis!r}.")
-        sizes, size = list(self.axes.values()), self.axes[axis]
-        stride = math.prod(sizes[list(self.axes).index(axis) + 1 :])
-        firsts = (each for each in range(math.prod(sizes)) if each // stride % size == 0)
-        return [list(range(first, first + size * stride, stride)) for first in firsts]
+        for axis in axes:
+            if axis not in self.axes:
+                raise KeyError(f"{self} has no axis {axis!r}.")
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for ordinal, place in enumerate(itertools.product(*map(range, self.axes.values()))):
+            others = (at for name, at in zip(self.axes, place, strict=True) if name not in axes)
+            groups.setdefault(tuple(others), []).append(ordinal)
+        return list(groups.values())
 
     def __repr__(self) -> str:
         return f"Mesh({', '.join(f'{name}={size}' for name, size in self.axes.items())})"
@@ -83,8 +93,14 @@ def everyone() -> Group:
     return Group(tuple(range(job.world_size())), job.ordinal())
 
 
-def group_along(mesh: Mesh, axis: str) -> Group:
+def group_along(mesh: Mesh, *axes: str) -> Group:
     """An axis that a mesh lacks has size 1."""
     if not isinstance(mesh, Mesh):
         raise TypeError(f"Expected an instep.Mesh, such as Mesh(data=2), not {mesh!r}.")
-    return mesh[axis] if axis in mesh.axes else Group((job.ordinal(),), 0)
+    return mesh[tuple(axis for axis in axes if axis in mesh.axes)]
+
+
+def mesh_of(module: Any) -> Mesh | None:
+    """None if it was never parallel, or has left its job."""
+    mark = vars(module).get(MARK)
+    return Mesh(**mark) if mark and math.prod(mark.values()) == job.world_size() else None

@@ -28,6 +28,9 @@ class Director(Protocol):
     def sharding_for(self, shard: str | None) -> str | None:
         """In place of what the script gives `parallelize`, so that another layout can be tried."""
 
+    def play_whole(self, groups: list[list[int]]) -> None:
+        """Nobody can stand in for a pipeline's stage. If one is absent, the check starts again."""
+
     def withhold(self, name: str) -> None:
         """In place of a save."""
 

@@ -33,8 +33,20 @@ class Layout:
     pieces: tuple[Piece, ...]
     # The groups whose members hold different pieces. Other replicas hold copies.
     split_over: tuple[Group, ...]
-    # The one of them that is along the data axis. Checkpoints compare the other fields' text.
+    # Those of them that are for `shard=`, experts and stages. Checkpoints compare the rest's text.
     data: Group | None = field(default=None, repr=False)
+    expert: Group | None = field(default=None, repr=False)
+    pipeline: Group | None = field(default=None, repr=False)
+
+    @property
+    def must_be_gathered(self) -> bool:
+        """Whether a layer cannot work on this part, as it can on a tensor's or an expert's."""
+        return bool(self.data or self.pipeline)
+
+    @property
+    def averaged(self) -> tuple[Group, ...]:
+        """The groups whose members each compute a loss of their own."""
+        return tuple(filter(None, (self.data, self.expert)))
 
 
 def layout_of(parameter: Tensor) -> Layout | None:

@@ -331,6 +331,7 @@ def _on_total(call: _Call) -> Any:
         (Piece(ranks, (0,) * len(ones), ones),),
         layout.split_over,
         layout.data,
+        layout.expert,
     )
     everyones = gather_in_step(own.view(ones), grid)
     if is_norm:

@@ -1,5 +1,6 @@
 """The one way from whole tensors to shards, and the one way back."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -79,7 +80,7 @@ def gather_in_step(local: Tensor, layout: Layout) -> Tensor:
         whole: Tensor = _Place.apply(local, layout)  # type: ignore[no-untyped-call]
     # The tensor axis comes last, which tells a split layer that this came from outside.
     for group in () if whole.is_meta else reversed(layout.split_over):
-        if group == layout.data:
+        if group in layout.averaged:
             whole = all_reduce(whole, "sum", group)
         else:
             whole = core.summed(whole, False, group.ordinals)
@@ -109,8 +110,9 @@ class _Place(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
-        part, data = own_part(grad, context.layout, context.shape), context.layout.data
-        return part / data.size if data else part, None
+        part = own_part(grad, context.layout, context.shape)
+        replicas = math.prod(group.size for group in context.layout.averaged)
+        return part / replicas if replicas > 1 else part, None
 
 
 class _Cut(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """What the Trainer's and Fabric's strategies share: ranks, collectives and spreading a model."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -14,9 +15,10 @@ from torchmetrics.metric import jit_distributed_available
 
 import instep
 from instep._base.trees import move
+from instep._data.audience import Audience
 from instep._runtime import job
 from instep._runtime.collectives import GroupLike, broadcast_object
-from instep._runtime.mesh import Group, Mesh
+from instep._runtime.mesh import BATCH_AXES, Group, Mesh, group_along
 from instep.lightning import _loaders
 from instep.lightning._launcher import Launcher
 
@@ -31,12 +33,15 @@ class Replicas:
 
     def __init__(
         self,
-        tensor_parallel: int,
+        sizes: dict[str, int],
         shard: str | None,
         plan: Mapping[str, str] | None,
         sequence_parallel: bool,
+        interleave: int,
     ) -> None:
-        self.tensor_parallel = tensor_parallel
+        self._sizes = sizes
+        self.tensor_parallel = sizes["tensor"]
+        self.interleave = interleave
         self.shard = shard
         self.plan = plan
         self.sequence_parallel = sequence_parallel
@@ -76,12 +81,19 @@ class Replicas:
 
     @property
     def _mesh(self) -> Mesh:
-        return Mesh(data=self.world_size // self.tensor_parallel, tensor=self.tensor_parallel)
+        # Lightning does not pad predictions, so a replica may lack the batch to meet the others in.
+        sizes = self._sizes | {"expert": 1} if self._is_predicting else self._sizes
+        axes = {"pipeline": 1, "data": self.world_size // math.prod(sizes.values())} | sizes
+        return Mesh(**{x: size for x, size in axes.items() if size > 1 or x in ("data", "tensor")})
 
     @property
     def _data(self) -> Group:
         """The replicas whose batches differ from this one's."""
-        return self._mesh["data"] if self.world_size > 1 else Group((job.ordinal(),), 0)
+        return (
+            group_along(self._mesh, *BATCH_AXES)
+            if self.world_size > 1
+            else Group((job.ordinal(),), 0)
+        )
 
     @property
     def distributed_sampler_kwargs(self) -> Any:
@@ -109,9 +121,10 @@ class Replicas:
                 f"num_nodes is {asked}, and this job is on {max(hosts, 1)}. Start a process for "
                 f"each replica on {asked} hosts, with srun or torchrun, and leave devices out."
             )
-        if self._replica_count % self.tensor_parallel:
+        if self._replica_count % math.prod(self._sizes.values()):
+            given = (f"{axis}_parallel={size}" for axis, size in self._sizes.items() if size > 1)
             raise ValueError(
-                f"tensor_parallel={self.tensor_parallel} needs a multiple of that many replicas, "
+                f"{' times '.join(given)} needs a multiple of that many replicas, "
                 f"but there are {self._replica_count}. Pass devices= or --replicas."
             )
         must_launch = self.is_distributed and job.world_size() == 1
@@ -133,9 +146,12 @@ class Replicas:
         if self.world_size == 1:
             model.to(self.root_device)
             return
-        instep.parallelize(model, self._mesh, self.plan, shard, self.sequence_parallel)
-        if metrics and self.tensor_parallel > 1:  # Tensor peers would count each sample again.
-            own, _ = dist.new_subgroups_by_enumeration(self._mesh.groups_along("data"))
+        instep.parallelize(
+            model, self._mesh, self.plan, shard, self.sequence_parallel, interleave=self.interleave
+        )
+        if metrics and self._data.size < self.world_size:  # Peers would count each sample again.
+            groups = list(zip(*Audience.of(self._mesh).teams, strict=True))
+            own, _ = dist.new_subgroups_by_enumeration(list(map(list, groups)))
             for metric in metrics:
                 metric.process_group = own
 

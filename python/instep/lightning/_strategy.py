@@ -28,8 +28,8 @@ def _by_owner(name: str) -> Callable[..., Any]:
 class InstepStrategy(ForTrainer, ForFabric):  # type: ignore[misc]
     """`Trainer(strategy=InstepStrategy())` or `Fabric(strategy=InstepStrategy())`.
 
-    Leave `accelerator` out. `tensor_parallel` is the size of the tensor axis, and the others
-    form the data axis. `shard`, `plan` and `sequence_parallel` are those of `instep.parallelize`.
+    Leave `accelerator` out. `tensor_parallel` and its kin are the sizes of a mesh's axes, and the
+    other replicas form the data axis. The rest are `instep.parallelize`'s.
     """
 
     strategy_name = "instep"
@@ -40,24 +40,34 @@ class InstepStrategy(ForTrainer, ForFabric):  # type: ignore[misc]
         shard: str | None = None,
         plan: Mapping[str, str] | None = None,
         sequence_parallel: bool = False,
+        pipeline_parallel: int = 1,
+        context_parallel: int = 1,
+        expert_parallel: int = 1,
+        interleave: int = 1,
     ) -> None:
-        if not isinstance(tensor_parallel, int) or tensor_parallel < 1:
-            raise ValueError(
-                "InstepStrategy: tensor_parallel must be a positive integer, "
-                f"not {tensor_parallel!r}."
-            )
+        sizes = {
+            "pipeline": pipeline_parallel,
+            "expert": expert_parallel,
+            "context": context_parallel,
+            "tensor": tensor_parallel,
+        }
+        for axis, size in sizes.items():
+            if not isinstance(size, int) or size < 1:
+                raise ValueError(
+                    f"InstepStrategy: {axis}_parallel must be a positive integer, not {size!r}."
+                )
         check_kind("InstepStrategy", shard)
         if plan is not None and not isinstance(plan, Mapping):
             raise TypeError(
                 'InstepStrategy: plan must be a dict, such as {"*.up": "column", "*.down": "row"}, '
-                f"not {plan!r:.80}. GPT-2, Llama and BERT need none."
+                f"not {plan!r:.80}. Transformers' models need none."
             )
         if sequence_parallel and tensor_parallel == 1:
             raise ValueError(
                 "InstepStrategy: sequence_parallel splits tokens along the tensor axis. "
                 "Pass tensor_parallel=2 or more."
             )
-        Replicas.__init__(self, tensor_parallel, shard, plan, sequence_parallel)
+        Replicas.__init__(self, sizes, shard, plan, sequence_parallel, interleave)
         accelerator = InstepAccelerator()
         FabricStrategy.__init__(self, accelerator)
         TrainerStrategy.__init__(self, accelerator)

@@ -53,6 +53,11 @@ class ForTrainer(Replicas, ParallelStrategy):
                 "from there with a new optimizer, which has lost its state. Pass ckpt_path= to "
                 "resume, or make a new Trainer."
             )
+        if is_fitting and self._sizes["pipeline"] > 1 and self._module.automatic_optimization:
+            raise ValueError(
+                "A pipeline's forward and backward passes take turns. Set automatic_optimization "
+                "to False, and call instep.forward_backward and the optimizer in training_step."
+            )
         # Shards and their gathered copies are kept in step by versions, which that mode drops.
         loops = trainer.validate_loop, trainer.test_loop, trainer.predict_loop
         for loop in loops:
@@ -152,7 +157,9 @@ class ForTrainer(Replicas, ParallelStrategy):
     def _call(self, name: str, args: Any, kwargs: Any) -> Any:
         # A step that optimizes by hand must find the real parameters, with their gradients.
         is_manual = name == "training_step" and not self._module.automatic_optimization
-        if is_manual or (self.shard is None and self.tensor_parallel == 1):
+        is_whole = self.shard is None and self._sizes["tensor"] == self._sizes["context"] == 1
+        # A pipeline would take the whole step, with its logging, for the model's call.
+        if is_manual or is_whole or self._sizes["pipeline"] > 1:
             return getattr(self._module, name)(*args, **kwargs)
         # The module's call gathers its parameters together.
         had_own = "forward" in vars(self._module)

@@ -8,6 +8,7 @@ from torch import nn
 
 from instep._parallel.data.reducer import stop_reducing
 from instep._parallel.models import forget
+from instep._sharding.comparison import named_state
 from instep._sharding.layout import layout_of
 from instep._sharding.shard import Shard, as_plain
 from instep._sharding.whole import gather
@@ -35,7 +36,7 @@ class Undo:
 
     def apply(self) -> None:
         """Leaves whole weights on the CPU. If any are sharded, every replica must call it."""
-        for parameter in self._model.parameters():
+        for _, parameter in named_state(self._model):
             if layout := layout_of(parameter):
                 parameter.grad = None
                 whole = gather(parameter, layout)

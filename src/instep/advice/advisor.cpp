@@ -28,6 +28,13 @@ std::string without_numbers(std::string description) {
   return description;
 }
 
+// As those of a send do. Its shape is that of another program's result, which gets the blame.
+bool only_carries(const graph::Program& program) {
+  return program.calls.size() <= 3 && std::ranges::any_of(program.calls, [](const auto& call) {
+           return call->meeting || call->op == "instep::collective_inputs";
+         });
+}
+
 std::atomic<bool> is_asked = false;
 
 }  // namespace
@@ -123,7 +130,8 @@ void Advisor::explain(const NewProgram& made, Line end, const Activity& activity
   }
   // The parts into which the device cuts one long step are unlike each other, and nobody's fault.
   const bool is_repeat =
-      !earlier.empty() && (nearest.has_same_ops || made.ending != graph::Ending::kOwnAccord);
+      !earlier.empty() && (made.ending != graph::Ending::kOwnAccord ||
+                           (nearest.has_same_ops && !only_carries(*made.program)));
   push_bounded(earlier, made.program, kProgramsKept);
 
   const Line line = placed(nearest.line ? nearest.line : end);

@@ -25,6 +25,7 @@ void bind_blocks(pybind11::module_& module);
 void bind_signals(pybind11::module_& module);
 void bind_collectives(pybind11::module_& module);
 void bind_tensor_parallelism(pybind11::module_& module);
+void bind_context_parallelism(pybind11::module_& module);
 void bind_sharded_state(pybind11::module_& module);
 void bind_topology(pybind11::module_& module);
 void bind_rehearsal(pybind11::module_& module);

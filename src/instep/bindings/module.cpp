@@ -11,6 +11,7 @@ PYBIND11_MODULE(_C, module) {
   instep::bindings::bind_signals(module);
   instep::bindings::bind_collectives(module);
   instep::bindings::bind_tensor_parallelism(module);
+  instep::bindings::bind_context_parallelism(module);
   instep::bindings::bind_sharded_state(module);
   instep::bindings::bind_topology(module);
   instep::bindings::bind_rehearsal(module);

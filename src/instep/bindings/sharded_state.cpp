@@ -11,6 +11,7 @@ void bind_sharded_state(pybind11::module_& module) {
   using parallel::ShardedState;
 
   py::class_<SavedTensor>(module, "SavedTensor")
+      .def("is_parameter", &SavedTensor::is_parameter)
       .def("unpack", unlocked([](const SavedTensor& self) { return self.unpack(); }));
   py::class_<ShardedState, std::shared_ptr<ShardedState>>(module, "ShardedState")
       .def(py::init([](const std::vector<std::pair<int64_t, int64_t>>& pairs,

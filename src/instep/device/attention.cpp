@@ -1,6 +1,8 @@
 // PyTorch takes attention apart before it reaches a device that it does not know. This keeps it
 // whole.
 
+#include "instep/device/attention.h"
+
 #include <algorithm>
 #include <limits>
 
@@ -141,6 +143,8 @@ at::Tensor attend_whole(const at::Tensor& query, const at::Tensor& key, const at
   return has_no_batch ? output.squeeze(0).contiguous() : output;
 }
 
+}  // namespace
+
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const std::optional<at::Tensor>& given_mask, double dropout, bool is_causal,
                      std::optional<double> scale, bool has_grouped_heads) {
@@ -154,12 +158,7 @@ at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::T
                                                   scale, has_grouped_heads);
 }
 
-}  // namespace
-
-TORCH_LIBRARY_IMPL(aten, AutogradXLA, library) {
-  library.impl("scaled_dot_product_attention", attention);
-}
-
+// parallel/context has the kernel for autograd's key.
 TORCH_LIBRARY_IMPL(aten, XLA, library) { library.impl("scaled_dot_product_attention", attention); }
 
 }  // namespace instep::device

@@ -18,7 +18,11 @@ at::Tensor total_norm(const std::vector<Shards>& shards, double order) {
   collective::Tensors totals;
   for (const auto& [tensors, groups] : shards) {
     collective::Tensors norms;
-    for (const at::Tensor& x : tensors) norms.push_back(norm(x));
+    // A pipeline's stage has empty parts of the others' weights, and those have no largest value.
+    for (const at::Tensor& x : tensors) {
+      if (x.numel() > 0) norms.push_back(norm(x));
+    }
+    if (norms.empty()) norms.push_back(norm(tensors[0].new_zeros({1})));
     at::Tensor total = norm(at::stack(norms));
     // A norm of norms serves every order, and gives all the ranks the same bits.
     for (const collective::Group& group : groups)

@@ -124,14 +124,9 @@ Place place_of_sum(const at::Tensor& x, bool by_tokens, const Group& group) {
   return {.dim = x.dim() - 2, .run = x.size(-2) / ranks, .period = x.size(-2)};
 }
 
-at::Tensor held_of(const at::Tensor& x) {
-  const auto split = Split::of(x);
-  return split ? split->local() : x;
-}
-
 void set_extent(const at::Tensor& x, Extent extent) {
   if (!x.is_xla()) return;
-  const at::Tensor held = held_of(x);
+  const at::Tensor held = held_part(x);
   graph::Lineage lineage = device::lineage_of(held);
   lineage.extent = extent;
   device::set_lineage(held, lineage);
@@ -212,7 +207,7 @@ at::Tensor own_features(const at::Tensor& x, const Group& group) {
 void mark_own_part(const at::Tensor& x) { set_extent(x, Extent::kOwnPart); }
 
 bool is_whole_of_parts(const at::Tensor& x) {
-  return x.is_xla() && device::lineage_of(held_of(x)).extent == Extent::kWholeOfParts;
+  return x.is_xla() && device::lineage_of(held_part(x)).extent == Extent::kWholeOfParts;
 }
 
 void draw_apart(bool apart, const Group& group) {

@@ -18,6 +18,8 @@ struct Visit;
 class SavedTensor {
  public:
   at::Tensor unpack() const;
+  // Whether it will be gathered again, and holds no memory until then.
+  bool is_parameter() const { return visit_ != nullptr; }
 
  private:
   friend class ShardedState;

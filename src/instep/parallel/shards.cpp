@@ -6,6 +6,7 @@
 
 #include "instep/collective/run.h"
 #include "instep/device/device.h"
+#include "instep/parallel/activations/split.h"
 #include "instep/parallel/usage.h"
 
 namespace instep::parallel {
@@ -20,7 +21,7 @@ at::Tensor sample_of(const at::Tensor& x, c10::Device device) {
   const auto options = at::dtype(at::kFloat).device(device);
   if (!x.defined() || x.numel() == 0 || !x.is_floating_point() || x.device() != device)
     return at::zeros({1}, options);
-  return x.as_strided({1}, {1}).to(options);
+  return held_part(x).as_strided({1}, {1}).to(options);
 }
 
 // Where collectives overlap the arithmetic, a gather waits for what the one before it was given,

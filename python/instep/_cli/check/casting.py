@@ -6,6 +6,7 @@ import functools
 import os
 import pickle
 import signal
+import sys
 import tempfile
 from pathlib import Path
 from typing import IO
@@ -31,14 +32,17 @@ def choose_cast(devices: int, everyone: bool) -> list[int]:
 
 
 def rehearse(
-    options: argparse.Namespace, target: Slice, shard: str | None = None
+    options: argparse.Namespace,
+    target: Slice,
+    shard: str | None = None,
+    cast: list[int] | None = None,
 ) -> tuple[dict[int, Record], str | None]:
     """Returns the records by ordinal, and how the script failed, if it did.
 
     With `shard`, the script runs in silence, and that replaces what it gives `parallelize`.
     """
     devices = target.devices
-    cast = choose_cast(devices, options.all_replicas)
+    cast = cast or choose_cast(devices, options.all_replicas)
     started: list[processes.Process] = []
     with tempfile.TemporaryDirectory(prefix="instep-") as scratch:
         player = Player(options, target, Path(scratch), shard)
@@ -60,6 +64,12 @@ def rehearse(
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
             player.files.clean_up()
+        if player.wider_cast_path.exists():
+            wider = pickle.loads(player.wider_cast_path.read_bytes())
+            print(
+                f"instep: starting again with replicas {wider}, for the pipeline", file=sys.stderr
+            )
+            return rehearse(options, target, shard, wider)
         paths = {ordinal: player.record_path(ordinal) for ordinal in cast}
         records = {i: pickle.loads(path.read_bytes()) for i, path in paths.items() if path.exists()}
     try:

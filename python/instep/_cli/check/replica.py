@@ -42,6 +42,9 @@ class Player:
         self._slice = target
         self._scratch = scratch
         self._imposed_shard = shard
+        self._cast: list[int] = []
+        # It is written if the script needs more replicas to be played.
+        self.wider_cast_path = scratch / "cast"
         self._shardings: list[str | None] = []
         self._notes: dict[str, None] = {}
         # By the id of the optimizer, or that of None in a script that has none.
@@ -57,6 +60,7 @@ class Player:
 
     def prepare(self, cast: list[int]) -> None:
         """Before the replica joins."""
+        self._cast = cast
         signal.signal(signal.SIGTERM, self._give_up)
         if self._imposed_shard:
             for stream in 1, 2:
@@ -124,6 +128,13 @@ class Player:
     def sharding_for(self, shard: str | None) -> str | None:
         self._shardings.append(shard)
         return self._imposed_shard or shard
+
+    def play_whole(self, groups: list[list[int]]) -> None:
+        needed = sorted(x for group in groups if set(group) & set(self._cast) for x in group)
+        if needed != self._cast:
+            if job.ordinal() == 0:
+                self.wider_cast_path.write_bytes(pickle.dumps(needed))
+            self._end()
 
     def withhold(self, name: str) -> None:
         self.files.withheld[name] = None

@@ -51,6 +51,19 @@ class _Loan:
     last_writes: list[int]
 
 
+@dataclass(frozen=True)
+class _Packer:
+    """Experts are sharded over other replicas than the rest, and so have a state of their own."""
+
+    states: tuple["State", ...]
+
+    def __call__(self, x: Tensor) -> core.SavedTensor:
+        for state in self.states:
+            if (saved := state.pack(x)).is_parameter():
+                break
+        return saved
+
+
 class State(core.ShardedState):
     """The shards of one model. Each of them refers to it."""
 
@@ -72,8 +85,9 @@ class State(core.ShardedState):
         self._writes = 0
         self._tensor_layouts = [layout_of(parameter) for parameter in parameters]
         for parameter, dim in zip(parameters, dims, strict=True):
+            expert = layout_or_whole(parameter).expert
             keep_share(parameter, dim, group, bare=bare)
-            set_layout(parameter, replace(layout_or_whole(parameter), data=group))
+            set_layout(parameter, replace(layout_or_whole(parameter), data=group, expert=expert))
             parameter._instep_state = self  # type: ignore[attr-defined]
         core.sync(False)  # Each rank cuts at other offsets, and one that gathers must not differ.
 
@@ -168,16 +182,20 @@ class State(core.ShardedState):
             self.keep_whole(place, shard, values)
 
     def _saving_no_parameters(self) -> contextlib.AbstractContextManager[None]:
-        # Hooks that are there already are ours, or a checkpoint's, which saves nothing. And what a
+        # Hooks that are there already may be a checkpoint's, which saves nothing. And what a
         # checkpoint recomputes is about to be used.
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        outer = hooks[0] if hooks else _Packer(())
         if (
             self._keeps_whole
             or not torch.is_grad_enabled()
-            or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+            or not isinstance(outer, _Packer)
+            or self in outer.states
             or torch._C._current_graph_task_id() >= 0
         ):
             return contextlib.nullcontext()
-        return torch.autograd.graph.saved_tensors_hooks(self.pack, core.SavedTensor.unpack)
+        packer = _Packer((*outer.states, self))
+        return torch.autograd.graph.saved_tensors_hooks(packer, core.SavedTensor.unpack)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(NOT_FOR_A_FILE)
@@ -191,7 +209,11 @@ def check_kind(caller: str, kind: str | None) -> None:
 
 
 def shard_state(
-    model: nn.Module, group: Group, kind: str, bare: bool = False
+    model: nn.Module,
+    group: Group,
+    kind: str,
+    bare: bool = False,
+    among: Iterable[nn.Parameter] | None = None,
 ) -> list[nn.Parameter]:
     """Turns parameters into shards, in place. Returns those that it leaves whole."""
     keeps_whole = kind == "optimizer"
@@ -202,7 +224,7 @@ def shard_state(
         return group.size > 1 and local_shape(parameter).numel() > 1 and has_state
 
     # A part of the model may have been sharded on its own.
-    parameters = [parameter for parameter in model.parameters() if not states_of([parameter])]
+    parameters = [x for x in (model.parameters() if among is None else among) if not states_of([x])]
     chosen = [parameter for parameter in parameters if gains(parameter)]
     left_whole = [parameter for parameter in parameters if not gains(parameter)]
     if not chosen:

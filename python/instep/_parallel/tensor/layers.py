@@ -53,7 +53,7 @@ class SplitLayer:
         refuse_transforms()
         value = getattr(self.module, name)
         layout = layout_of(value)
-        if value is None or (layout and not layout.data):
+        if value is None or (layout and not layout.must_be_gathered):
             return value
         whole = gather_in_step(value, layout) if layout else value
         if self.group.size == 1 or name not in self.cuts():

@@ -65,6 +65,12 @@ def follow_models(accelerator: Any, models: Iterable[Any]) -> None:
     modules = [each for each in models if isinstance(each, nn.Module)]
     if not modules and _GROUPS not in vars(accelerator):
         return
+    if any(x.pipeline for each in modules for x in spreads_of(each.parameters())):
+        raise ValueError(
+            "A pipeline trains only through instep.forward_backward, which Accelerate and Trainer "
+            'do not call. Write the loop with that, or give those replicas to "data", with '
+            'shard="parameters".'
+        )
     parallel = (each for each in modules if not vars(each).get(_WAS_PLAIN))
     groups = {x.data for each in parallel for x in spreads_of(each.parameters())}
     groups |= vars(accelerator).get(_GROUPS, set())

@@ -76,7 +76,7 @@ class PartedCall {
 
   // Returns whether the op can run by parts. It joins the operands that stand in the way.
   bool arrange() {
-    while (choose_lead()) {
+    while (choose_lead(Axis::kContext) || choose_lead(Axis::kTensor)) {
       if (!std::ranges::all_of(operands_, [&](Operand& each) { return follow_lead(each); }) ||
           (is_padded() && is_reduced())) {
         return false;
@@ -109,7 +109,7 @@ class PartedCall {
       if (!local.defined()) continue;
       if (const auto dim = Labels(rule_.results, i, local.dim()).dim_of(label_)) {
         stack[i] = shown_whole(local, place_along(*dim, local.size(*dim) * ranks()), group_,
-                               rule_.is_pointwise ? lead_ : at::Tensor());
+                               rule_.is_pointwise ? lead_ : at::Tensor(), axis_);
       } else {
         partial.push_back(&stack[i]);
       }
@@ -128,10 +128,10 @@ class PartedCall {
     });
   }
 
-  bool choose_lead() {
+  bool choose_lead(Axis axis) {
     return std::ranges::any_of(operands_, [&](const Operand& each) {
       const auto split = Split::of(each.tensor);
-      if (!split) return false;
+      if (!split || split->axis() != axis) return false;
       const std::optional<Place> place = split->place_in(each.tensor);
       if (!place || each.labels.at(place->dim) == Rule::kIndivisible) {
         device::join(each.tensor);
@@ -141,6 +141,7 @@ class PartedCall {
       place_ = *place;
       label_ = each.labels.at(place->dim);
       group_ = split->group();
+      axis_ = axis;
       return true;
     });
   }
@@ -185,7 +186,7 @@ class PartedCall {
       return each.tensor.is_alias_of(first.tensor);
     };
     return first.place && std::ranges::count_if(operands_, is_alias) == 1 &&
-           may_be_divided(first.tensor) && divide(first.tensor, *first.place, group_);
+           may_be_divided(first.tensor) && divide(first.tensor, *first.place, group_, axis_);
   }
 
   void reduce(const std::vector<c10::IValue*>& results) const {
@@ -203,6 +204,7 @@ class PartedCall {
   Place place_;
   int label_ = 0;
   Group group_;
+  Axis axis_ = Axis::kTensor;
 };
 
 // Numbers are drawn for the whole, and a rank keeps its part. So they do not depend on whether a

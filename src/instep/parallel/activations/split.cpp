@@ -99,12 +99,13 @@ std::optional<Place> Stripes::place_in(const at::Tensor& view) const {
   return place && reach < view.stride(place->dim) ? place : std::nullopt;
 }
 
-Split::Split(const at::Tensor& local, Place place, Group group)
+Split::Split(const at::Tensor& local, Place place, Group group, Axis axis)
     : storage_(local.storage()),
       dtype_(local.scalar_type()),
       shape_(local.sizes().vec()),
       place_(place),
-      group_(std::move(group)) {
+      group_(std::move(group)),
+      axis_(axis) {
   const int64_t stride = c10::multiply_integers(local.sizes().slice(place.dim + 1));
   stripes_ = {.run = place.run * stride, .period = place.period * stride};
 }
@@ -162,12 +163,12 @@ bool Split::run(const c10::OperatorHandle& op, torch::jit::Stack& stack) const {
 }
 
 void Split::divide_like(const at::Tensor& view, const at::Tensor& unwritten) const {
-  if (const auto place = place_in(view)) divide(unwritten, *place, group_);
+  if (const auto place = place_in(view)) divide(unwritten, *place, group_, axis_);
 }
 
 at::Tensor shown_whole(const at::Tensor& local, Place place, const Group& group,
-                       const at::Tensor& like) {
-  if (!device::covers_storage(local)) return shown_whole(local.clone(), place, group, like);
+                       const at::Tensor& like, Axis axis) {
+  if (!device::covers_storage(local)) return shown_whole(local.clone(), place, group, like, axis);
   const int64_t dim = place.dim;
   hlo::Dims order = dims_by_stride(local);
   if (like.defined() && like.dim() == local.dim() && local.size(dim) == 1) {
@@ -179,13 +180,14 @@ at::Tensor shown_whole(const at::Tensor& local, Place place, const Group& group,
   }
   hlo::Shape shape = local.sizes().vec();
   shape[dim] = shape[dim] / place.run * place.period;
-  at::Tensor whole = device::make_tensor(device::storage_of(local).device(), local.scalar_type(),
-                                         shape, lower::dense_strides(shape, order));
+  at::Tensor whole =
+      device::make_tensor(device::Device::at(local.device().index()), local.scalar_type(), shape,
+                          lower::dense_strides(shape, order));
   if (whole.numel() == 0) return whole;
   place.dim = position_in(order, dim);
   const at::Tensor ordered =
       contiguous_view(local.storage(), local.scalar_type(), hlo::pick(local.sizes(), order));
-  device::storage_of(whole).set_part(std::make_shared<Split>(ordered, place, group));
+  device::storage_of(whole).set_part(std::make_shared<Split>(ordered, place, group, axis));
   return whole;
 }
 
@@ -209,7 +211,11 @@ void join_outputs(const std::vector<at::Tensor>& outputs) {
   for (const at::Tensor& x : outputs) {
     const auto split = Split::of(x);
     const std::optional<Place> place = split ? split->place_in(x) : std::nullopt;
-    if (!place || place->dim != x.dim() - 1) device::join(x);
+    if (place && split->axis() == Axis::kContext) {
+      join_outputs({split->local_view(x, *place)});
+    } else if (!place || place->dim != x.dim() - 1) {
+      device::join(x);
+    }
   }
 }
 
@@ -233,7 +239,7 @@ bool may_be_divided(const at::Tensor& written) {
   return storage.written() == 0 || storage.is_of_this_backward();
 }
 
-bool divide(const at::Tensor& x, Place place, const Group& group) {
+bool divide(const at::Tensor& x, Place place, const Group& group, Axis axis) {
   const int64_t stride = x.stride(place.dim);
   const Stripes stripes{.run = place.run * stride, .period = place.period * stride};
   if (stride == 0 || x.is_conj() || x.is_neg() || stripes.place_in(x) != place) return false;
@@ -244,8 +250,13 @@ bool divide(const at::Tensor& x, Place place, const Group& group) {
   const at::Tensor local = storage.written() == 0
                                ? at::empty(local_shape(all, *in_all), x.options())
                                : cut(all, *in_all, group);
-  storage.set_part(std::make_shared<Split>(local, *in_all, group));
+  storage.set_part(std::make_shared<Split>(local, *in_all, group, axis));
   return true;
+}
+
+at::Tensor held_part(const at::Tensor& x) {
+  const auto split = Split::of(x);
+  return split ? held_part(split->local()) : x;
 }
 
 }  // namespace instep::parallel

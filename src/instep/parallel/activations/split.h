@@ -29,15 +29,19 @@ struct Stripes {
   std::optional<Place> place_in(const at::Tensor& view) const;
 };
 
+// A sequence is divided first. Each part of it may in turn be split over a tensor group.
+enum class Axis : uint8_t { kTensor, kContext };
+
 class Split final : public device::Part {
  public:
   // `local` is contiguous, covers its storage, and is not used again. The group is resolved.
-  Split(const at::Tensor& local, Place place, collective::Group group);
+  Split(const at::Tensor& local, Place place, collective::Group group, Axis axis = Axis::kTensor);
 
   // Null if the tensor is not split.
   static std::shared_ptr<const Split> of(const at::Tensor& tensor);
 
   const collective::Group& group() const { return group_; }
+  Axis axis() const { return axis_; }
   at::Tensor local() const;
   std::optional<Place> place_in(const at::Tensor& view) const;
   // This rank's part of a view that has that place, as an alias.
@@ -56,17 +60,19 @@ class Split final : public device::Part {
   Place place_;
   Stripes stripes_;
   collective::Group group_;
+  Axis axis_;
 };
 
 // The tensor whose parts are the ranks' `local`, which it takes over. Nothing is sent. `like`, if
 // it has as many dimensions, says where in memory a dimension lies of which a rank holds one index.
 at::Tensor shown_whole(const at::Tensor& local, Place place, const collective::Group& group,
-                       const at::Tensor& like = {});
+                       const at::Tensor& like = {}, Axis axis = Axis::kTensor);
 
 // This rank's part, perhaps as an alias. It joins a tensor that is split in another way.
 at::Tensor own_part(const at::Tensor& given, Place place, const collective::Group& group);
 
-// Joins them, but for those that are split along their last dimension, as logits are.
+// Joins them along the tensor axis, but for those that are split along their last dimension, as
+// logits are.
 void join_outputs(const std::vector<at::Tensor>& outputs);
 
 // The totals of what each rank has made from its part.
@@ -77,6 +83,10 @@ collective::Tensors reduced_parts(const collective::Tensors& partial, collective
 bool may_be_divided(const at::Tensor& written);
 
 // Makes a whole tensor a split one, if its storage can be divided so. It returns whether it has.
-bool divide(const at::Tensor& x, Place place, const collective::Group& group);
+bool divide(const at::Tensor& x, Place place, const collective::Group& group,
+            Axis axis = Axis::kTensor);
+
+// A plain tensor of what this replica holds of the storage.
+at::Tensor held_part(const at::Tensor& x);
 
 }  // namespace instep::parallel
