@@ -71,6 +71,18 @@ LLAMA = """
 """
 
 
+def test_no_layout_is_offered_for_activations_that_do_not_fit(tmp_path):
+    source = """
+        import torch, instep
+
+        model = instep.parallelize(torch.nn.Linear(1, 8), instep.Mesh(data=1))
+        print(model(torch.ones(1, device="xla").expand(2**30, 1)).exp_().detach()[0])
+    """
+    job = check("--gpu", "t4:1", "--json", write_script(tmp_path, source)).finish(200)
+    assert (job.status, json.loads(job.stdout)["would_fit"]) == (1, None)
+    assert "does not fit" in job.stdout
+
+
 def test_the_layout_that_would_fit_is_found_by_checking_it(tmp_path):
     job = check("--gpu", "t4:8", "--json", "--steps", 2, write_script(tmp_path, LLAMA)).finish(400)
     facts = json.loads(job.stdout)

@@ -85,6 +85,28 @@ def test_every_parallel_layout_and_collective_compiles(target):
 
 
 @on_each(EIGHT_CHIPS)
+def test_stages_compile_for_their_own_devices_and_send_in_pairs(tmp_path, target):
+    source = f"""
+        import sys, instep
+        sys.path.append({str(PROGRAMS)!r})
+        import decoders
+
+        mesh = instep.Mesh(pipeline=2, data=2, context=2)
+        model = instep.parallelize(decoders.build("llama", tie_word_embeddings=False), mesh)
+        for batch in instep.loader([decoders.batch(0)] * 2, mesh, already_split=True):
+            instep.forward_backward(model, batch)
+            decoders.sgd(model).step()
+    """
+    facts = passing_facts(*target, "--steps", 1, write_script(tmp_path, source))
+    assert facts["replicas"] == [0, 1, 3, 4, 5, 7]
+    assert (facts["fallbacks"], facts["differences"], facts["reads"]) == ([], [], [])
+    found = {
+        (x["kind"], x["group_size"]) for each in facts["programs"] for x in each["collectives"]
+    }
+    assert found >= {("permute", 2), ("all_to_all", 2), ("all_reduce", 4)}
+
+
+@on_each(EIGHT_CHIPS)
 def test_sharded_parameters_are_never_all_gathered_at_once(tmp_path, target):
     source = """
         import torch, instep

@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 
+import decoders
 import pytest
 import torch
 from common import (
@@ -38,6 +39,25 @@ def model_with(weights):
 
 def test_tensor_parallel_and_sharded_weights_reach_the_caller(launched):
     assert_close(launched["weights"], eager(batches(), adam, clip=0.2))
+
+
+@pytest.mark.parametrize("axis", ["pipeline", "context", "expert"])
+def test_another_axis_gives_one_devices_weights_and_metric(results, axis):
+    model, data = decoders.build("mixtral"), list(map(decoders.batch, range(2)))
+    _, expected = decoders.on_one_device(model, data)
+    mean = sum(model(**batch).logits.mean().item() for batch in data) / len(data)
+    for found, _ in results["along_other_axes"]:
+        assert_close(found[axis][0], expected)
+        assert found[axis][1] == pytest.approx(mean, abs=1e-5)
+
+
+def test_a_pipeline_trains_under_fabric(results):
+    _, expected = decoders.on_one_device(decoders.build("mixtral"), map(decoders.batch, range(2)))
+    assert_close(results["along_other_axes"][0][0]["fabric"], expected)
+
+
+def test_a_pipeline_asks_for_manual_optimization(results):
+    assert "Set automatic_optimization to False" in results["along_other_axes"][0][1]
 
 
 def test_metrics_count_each_sample_once_under_tensor_parallelism(launched):

@@ -33,7 +33,7 @@ def on_cpu(tmp_path_factory):
 
 def comparable(script, outcome):
     found = {name: x for name, x in outcome.items() if name not in ("is_sharded", "resumed")}
-    if script in (trainers.sft, trainers.dpo):
+    if script in (trainers.sft, trainers.sft_of_a_mixture, trainers.dpo):
         # These depend on how samples fall into batches: padding, and means of the batches' ratios.
         found["logs"] = [
             {
@@ -120,6 +120,7 @@ def test_fsdp_settings_choose_the_shards_the_precision_and_the_recomputation(res
         ("two_meshes", "Parallelize them over the same mesh"),
         ("late_adapter", "Finish building and loading the model before parallelize"),
         ("unsharded", 'Pass shard="parameters" to instep.parallelize'),
+        ("pipeline", "trains only through instep.forward_backward"),
         ("offload", "cpu_offload is not supported"),
         ("groups", "Remove them from xla_fsdp_settings"),
         ("spmd", "NotImplementedError"),

@@ -12,7 +12,8 @@ from program_support import run_program
 pytestmark = [pytest.mark.timeout(600), pytest.mark.cpu_only("it forks up to eight replicas")]
 
 VARIANTS = [
-    "interleaved", "more stages than rows", "changing shapes", "adapters", "frozen stage",
+    "interleaved", "more stages than rows", "changing shapes", "adapters", "adapted mixture",
+    "frozen stage",
     "reentrant checkpoints", "odd length", "odd length, split", "manual attention",
     "uneven tokens", "uneven, recomputed",
 ]  # fmt: skip
@@ -29,8 +30,11 @@ REFUSALS = {
     "block": "belongs to one stage",
     "rows": r"the sizes \[3, 8\]",
     "count": "micro_batches must be a positive integer",
-    "skip connection": "Stage 1 of the pipeline uses a weight or a block's output that another",
+    "skip connection": 'Stage 1 of .* follows from words.weight.*plan={"words": "every_stage"}',
+    "mask from a weight": "Stage 1 of .* follows from words.weight",
+    "outside": "outside the pipelined model",
     "unknown labels": "Pass weight=",
+    "own mean": "Pass weight=",
     "no labels": "Put labels in the batch",
     "hidden states": "Turn output_hidden_states off",
 }
@@ -58,7 +62,7 @@ def test_a_variant_gives_one_devices_numbers(results, name):
         assert not fallbacks
 
 
-@pytest.mark.parametrize("case", ["own_model", "evaluation"])
+@pytest.mark.parametrize("case", ["own_model", "evaluation", "lent_to_every_stage", "compiled"])
 def test_every_layout_of_a_case_agrees_with_eager(results, case):
     everyones, expected = results(case)
     for found in everyones:
@@ -82,6 +86,20 @@ def test_each_stage_and_micro_batch_draws_its_own_mask(results):
 
 def test_a_divided_sequence_draws_the_masks_of_the_whole(results):
     torch.testing.assert_close(*results("dropout")[1])
+
+
+def test_a_checkpoint_around_a_block_draws_its_masks_again(results):
+    torch.testing.assert_close(*results("recomputed_dropout"))
+
+
+def test_weights_that_a_layer_computes_get_their_whole_gradient(results):
+    found, expected, refusal = results("computed_weights")
+    assert_close(found, expected)
+    assert "have an adapter" in refusal
+
+
+def test_a_model_that_is_dropped_is_freed(results):
+    assert results("dropped") == [False] * 6
 
 
 def test_memory_falls_with_the_size_of_each_axis(results):

@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import os
+import weakref
 
 import decoders
 import peft
@@ -13,6 +14,8 @@ import transformers
 from common import error_of, folder, record
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 import instep
 from instep._launch.spawning import spawn
@@ -87,9 +90,9 @@ def checkpointed(family, use_reentrant):
     return model
 
 
-def adapted():
-    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
-    return peft.get_peft_model(decoders.build("llama"), config)
+def adapted(family="llama", targets="all-linear", **changes):
+    config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+    return peft.get_peft_model(decoders.build(family, **changes), config)
 
 
 def frozen_start():
@@ -113,6 +116,12 @@ def variants():
         "more stages than rows": ("pipeline=3", deep, steps(2, rows=2), 8),
         "changing shapes": ("pipeline=2 data=2", decoders.build("llama"), uneven, 4),
         "adapters": ("pipeline=2 context=2", adapted(), steps(2), 2),
+        "adapted mixture": (
+            "pipeline=2 expert=2",
+            adapted("mixtral", ["q_proj"], output_router_logits=True),
+            steps(2),
+            1,
+        ),
         "frozen stage": ("pipeline=2", frozen_start(), steps(2), 2),
         "reentrant checkpoints": ("pipeline=2", checkpointed("llama", True), steps(2), 2),
         "odd length": ("context=4", checkpointed("mixtral", False), odd, 2),
@@ -148,7 +157,7 @@ class Block(nn.Module):
 
 
 class Custom(nn.Module):
-    def __init__(self, skips=False):
+    def __init__(self, skips=None):
         super().__init__()
         self.skips, self.scale = skips, nn.Parameter(torch.tensor(0.5))
         self.words = nn.Embedding(9, 8)
@@ -160,7 +169,7 @@ class Custom(nn.Module):
         carry = x.new_zeros(())
         for block in self.blocks:
             x, carry = block(x, carry)
-        return self.head(x + first if self.skips else x) * self.scale + carry
+        return self.head(self.skips(x, first) if self.skips else x) * self.scale + carry
 
 
 def pair(device="cpu"):
@@ -204,6 +213,33 @@ def own_model():
         return train("xla")
 
     return [*job("pipeline=3", work), *job("context=2", work)], alone(lambda: train("cpu"))
+
+
+def lent_to_every_stage():
+    """OPT defines its last norm before its blocks."""
+    sizes = {"hidden_size": 16, "ffn_dim": 16, "num_attention_heads": 2, "num_hidden_layers": 3}
+    config = transformers.OPTConfig(vocab_size=decoders.WORDS, dropout=0.0, **sizes)
+    model = transformers.OPTForCausalLM(config)
+
+    def work(spread, mesh):
+        spread(model, plan={"decoder.final_layer_norm": "every_stage"})
+        history = decoders.on_mesh(model, decoders.sgd(model), mesh, steps(2))
+        return history, instep.full_state_dict(model)
+
+    return job("pipeline=3", work), alone(lambda: decoders.on_one_device(model, steps(2)))
+
+
+def compiled():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), torch.randn(2, 6, 4)
+
+    def gradients(call, device):
+        call(x.to(device)).square().mean().backward()
+        return [each.grad.cpu() for each in model.parameters()]
+
+    def work(spread, _):
+        return gradients(torch.compile(spread(model), backend="instep"), "xla")
+
+    return job("context=2", work), alone(lambda: gradients(model, "cpu"))
 
 
 def evaluation():
@@ -310,6 +346,62 @@ def dropout():
     return job("pipeline=2", work), [job(x, in_context)[0] for x in ("context=2", "data=1")]
 
 
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Dropout()) for _ in range(4))
+
+    def forward(self, x, recomputes):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if recomputes else block(x)
+        return x
+
+
+def recomputed_dropout():
+    """The loss also takes a list with an entry for each row."""
+    model, batch = Noisy(), {"x": torch.randn(4, 8), "scales": [1, 2, 0, 4]}
+
+    def scaled(output, batch):
+        return sum(x.mean() * by for x, by in zip(output, batch["scales"], strict=True)) / 2
+
+    def work(spread, _):
+        spread(model)
+        grads = []
+        for recomputes in False, True:
+            torch.manual_seed(0)
+            instep.forward_backward(model, batch | {"recomputes": recomputes}, 2, scaled)
+            grads.append([x.grad.cpu() for x in model.parameters()])
+            model.zero_grad()
+        return grads
+
+    return job("pipeline=2", work)[0]
+
+
+def computed_weights():
+    model = decoders.build("mixtral")
+    config = peft.LoraConfig(
+        r=2, target_modules=[], target_parameters=["mlp.experts.down_proj"], init_lora_weights=False
+    )
+    model = peft.get_peft_model(model, config)
+    head = model.base_model.model.lm_head
+
+    def pruned():
+        prune.custom_from_mask(head.requires_grad_(), "weight", torch.ones_like(head.weight).tril())
+        return model
+
+    def work(spread, mesh):
+        head.requires_grad_()
+        spread(model)
+        history = decoders.on_mesh(pruned(), decoders.sgd(model), mesh, steps(2))
+        return history, instep.full_state_dict(model)
+
+    def refusal(spread, _):
+        return error_of(lambda: spread(model))
+
+    expected = alone(lambda: decoders.on_one_device(pruned(), steps(2)))
+    return job("context=2", work)[0], expected, job("expert=2", refusal)[0]
+
+
 def held_bytes():
     instep.sync(wait=True)
     gc.collect()
@@ -334,6 +426,18 @@ def memory():
 
     found = {x: max(job(x, state, strict=False)) for x in ("data=1", "pipeline=4", "expert=4")}
     return found, {x: max(job(x, activations, strict=False))[0] for x in ("data=1", "context=4")}
+
+
+def dropped():
+    def work(spread, mesh):
+        model = spread(decoders.build("mixtral", output_router_logits=True))
+        decoders.on_mesh(model, decoders.sgd(model), mesh, steps(1))
+        alive = weakref.ref(model)
+        del model
+        gc.collect()
+        return alive() is not None
+
+    return [*job("pipeline=2 expert=2", work), *job("context=2", work)]
 
 
 def refusals():
@@ -373,15 +477,27 @@ def refusals():
 
         return error_of(lambda: job("pipeline=2", work))
 
+    def with_an_outside_parameter(spread, _):
+        torch.optim.SGD(
+            [*spread(Custom()).parameters(), nn.Parameter(torch.ones(1, device="xla"))]
+        ).step()
+
     def masked_loss(output, batch):
         return token_loss(output, (None, batch[0].masked_fill(batch[0] < 3, -1)))
+
+    def weighted_loss(output, batch):
+        losses = F.cross_entropy(output.flatten(0, 1), batch[0].flatten(), reduction="none")
+        return losses @ batch[0].flatten().float() / batch[0].sum()
 
     llama = decoders.build("llama")
     return {
         **job("data=2", of_layouts)[0],
         **job("pipeline=2", of_calls)[0],
-        "skip connection": failure(Custom(skips=True), pair(), loss=token_loss),
+        "skip connection": failure(Custom(torch.add), pair(), loss=token_loss),
+        "mask from a weight": failure(Custom(lambda x, y: x * (y > 0)), pair(), loss=token_loss),
+        "outside": error_of(lambda: job("pipeline=2", with_an_outside_parameter)),
         "unknown labels": failure(Custom(), pair(), loss=masked_loss),
+        "own mean": failure(Custom(), pair(), loss=weighted_loss),
         "no labels": failure(llama, {"input_ids": ids}),
         "hidden states": failure(llama, decoders.batch(0) | {"output_hidden_states": True}),
     }
@@ -391,4 +507,16 @@ if __name__ == "__main__":
     torch.set_num_threads(1)  # A pool of threads would not survive a fork.
     transformers.logging.set_verbosity_error()
     cases = [layouts, variants, own_model, evaluation, checkpoints, pretrained, loaders, dropout]
-    record([*cases, memory, refusals], 0)
+    record(
+        [
+            *cases,
+            lent_to_every_stage,
+            compiled,
+            recomputed_dropout,
+            computed_weights,
+            memory,
+            dropped,
+            refusals,
+        ],
+        0,
+    )

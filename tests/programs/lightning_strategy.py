@@ -2,6 +2,7 @@
 
 import pickle
 
+import decoders
 import lightning
 import torch
 import torchmetrics
@@ -452,12 +453,54 @@ def stateful():
     return before + seen_by(Resumable(range(64), 2), ckpt_path=keep.best_model_path)
 
 
+class Language(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.net = False, decoders.build("mixtral")
+
+    def training_step(self, batch):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        instep.forward_backward(self.net, batch, 2)
+        self.clip_gradients(optimizer, 1.0, "norm")
+        optimizer.step()
+
+    def validation_step(self, batch):
+        self.log("logits", self.net(**batch).logits.mean(), sync_dist=True, batch_size=1)
+
+    def configure_optimizers(self):
+        return decoders.sgd(self)
+
+
+def along_other_axes():
+    found = {}
+    for axis in "pipeline", "context", "expert":
+        rows = [
+            dict(zip(whole, row, strict=True))
+            for whole in map(decoders.batch, range(2))
+            for row in zip(*whole.values(), strict=True)
+        ]
+        model, data = Language(), DataLoader(rows, decoders.ROWS // (2 if axis == "expert" else 1))
+        strategy = InstepStrategy(**{f"{axis}_parallel": 2})
+        fitter = trainer("run", strategy=strategy, limit_val_batches=1.0)
+        fitter.fit(model, data, data)
+        found[axis] = weights_of(model.net), fitter.callback_metrics["logits"].item()
+    fabric = lightning.Fabric(strategy=InstepStrategy(pipeline_parallel=2))
+    fabric.launch()
+    model = fabric.setup(decoders.build("mixtral"))
+    optimizer = fabric.setup_optimizers(decoders.sgd(model))
+    decoders.on_mesh(model, optimizer, instep.Mesh(pipeline=2), map(decoders.batch, range(2)))
+    found["fabric"] = instep.full_state_dict(model.module)
+    automatic = InstepStrategy(pipeline_parallel=2)
+    return found, error_of(lambda: fitted(Classifier(), automatic))
+
+
 def in_replica():
     cases = reduced_before_hooks, accumulated, gathered, manual, skipped, skipped_when_sharded
     cases += bf16_mixed, f16_mixed, bf16_true, by_sequence, fabric_by_tensor, fabric_mixed
     cases += uneven_predictions, metrics_alone, lent_twice, alone, compilations
     cases += adversarial, averaged, averaged_stochastically
-    cases += shuffled, covered, peers_batches, left_alone, stateful
+    cases += shuffled, covered, peers_batches, left_alone, stateful, along_other_axes
     record(cases, instep.ordinal())
 
 

@@ -98,12 +98,12 @@ def own(x):
 _building = threading.Lock()  # Transformers patches torch.nn.init while it builds a model.
 
 
-def gpt2():
+def gpt2(n_layer=1):
     with _building:
         import transformers
 
         config = transformers.GPT2Config(
-            n_layer=1,
+            n_layer=n_layer,
             n_embd=8,
             n_head=2,
             n_positions=4,
@@ -120,6 +120,18 @@ def readme():
     names = yield {}
     assert names["loss"].item() < 0.1
     assert instep.metrics()["compilations"] - before <= 3
+
+
+@scene("parallelism.md", "forward_backward", PROCESSES)
+def any_layout():
+    def new_model():
+        torch.manual_seed(0)
+        return gpt2(n_layer=2).eval()
+
+    ids = torch.arange(16).view(4, 4) % 6
+    batches = [{"input_ids": ids, "labels": ids}]
+    names = yield {"model": new_model(), "batches": batches}
+    assert_close(names["loss"].cpu(), new_model()(**batches[0]).loss.detach())
 
 
 _started = {}

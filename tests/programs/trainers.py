@@ -15,6 +15,7 @@ from unittest import mock
 
 import accelerate
 import datasets
+import decoders
 import peft
 import tokenizers
 import torch
@@ -38,11 +39,13 @@ class Layout:
     options: dict | None = None
     # For the trainer.
     arguments: dict = dataclasses.field(default_factory=dict)
+    # Other names for the two axes.
+    axes: tuple = ("data", "tensor")
 
     def spread(self, model, **plan):
         if self.options is None:
             return model
-        mesh = instep.Mesh(data=self.data, tensor=self.tensor)
+        mesh = instep.Mesh(**dict(zip(self.axes, (self.data, self.tensor), strict=True)))
         return instep.parallelize(model, mesh, **plan, **self.options)
 
 
@@ -52,6 +55,7 @@ LAYOUTS = {
     "tensor": Layout(1, 2, {}),
     "zero": Layout(2, 2, {"shard": "optimizer"}),
     "all": Layout(2, 2, {"shard": "parameters", "sequence_parallel": True}),
+    "experts": Layout(2, 2, {}, axes=("expert", "context")),
     "fsdp": Layout(2, arguments={"fsdp": True}),
     "xla_fsdp": Layout(
         2, arguments={"fsdp": True, "fsdp_config": {"xla": True, "xla_fsdp_grad_ckpt": True}}
@@ -200,14 +204,18 @@ def dropout_in_bf16(layout, place):
     return trainer(layout, place, lambda: llama(attention_dropout=0.3), bf16=True)
 
 
-def sft(layout, place):
+def sft(layout, place, model=llama):
     def make(output):
         # Its evaluation averages over batches, so their size counts.
         arguments = arguments_for(layout, output, SFTConfig, per_device_eval_batch_size=2)
         train, test = (datasets.Dataset.from_list(texts(count)) for count in (24, 5))
-        return SFTTrainer(layout.spread(llama()), arguments, None, train, test, tokenizer())
+        return SFTTrainer(layout.spread(model()), arguments, None, train, test, tokenizer())
 
     return outcome_of(make, place)[1]
+
+
+def sft_of_a_mixture(layout, place):
+    return sft(layout, place, mixtral)
 
 
 def dpo(layout, place):
@@ -369,6 +377,9 @@ def refusals():
         "two_meshes": lambda: new_accelerator().prepare(split(), whole()),
         "late_adapter": late_adapter,
         "unsharded": lambda: trainer_with(whole(), {}).train(),
+        "pipeline": lambda: trainer_with(
+            instep.parallelize(decoders.build("llama"), instep.Mesh(pipeline=2))
+        ),
         "offload": lambda: trainer_with(llama(), {"cpu_offload": True}),
         "groups": lambda: trainer_with(llama(), groups),
         "spmd": lambda: trainer_with(llama(), {"xla": True, "xla_fsdp_v2": True}),
@@ -384,6 +395,7 @@ RUNS = [
     (experts, "fsdp"),
     (classifier, "plain"),
     (sft, "all"),
+    (sft_of_a_mixture, "experts"),
     (dpo, "fsdp"),
 ]
 # Each has a test of its own.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 Call = Callable[..., Any]
@@ -19,6 +20,11 @@ def wrap_call(module: nn.Module, wrap: Callable[[Call], Call]) -> None:
     module._call_impl = _Wrapper(module, wrap(module._call_impl))  # type: ignore[method-assign]
 
 
+def outside_dynamo(call: Call) -> Call:
+    """It is imported only if it is tracing, since that takes a second."""
+    return torch.compiler.disable(call) if torch.compiler.is_compiling() else call
+
+
 @dataclass
 class AroundForward:
     """Stands as a module's `forward`, inside its hooks. A copy of the module gets its own."""
@@ -26,6 +32,12 @@ class AroundForward:
     module: Any
     # What stood there before, if the class's own did not.
     inner: Call | None = field(init=False)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return outside_dynamo(self.call)(*args, **kwargs)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
     def install(self) -> None:
         self.inner = vars(self.module).get("forward")

@@ -15,8 +15,8 @@ from instep._base.native import core
 from instep._base.trees import leaves_of, map_leaves
 from instep._parallel.axes import Axes
 from instep._parallel.blocks import stacks_of
-from instep._parallel.calls import AroundForward
-from instep._parallel.lending import lending, with_scaled_gradient
+from instep._parallel.calls import AroundForward, outside_dynamo
+from instep._parallel.lending import can_be_lent_weights, lending, with_scaled_gradient
 from instep._parallel.models import note_inputs
 from instep._parallel.tensor.experts import is_experts
 from instep._parallel.tensor.layers import Column, Row, is_linear
@@ -79,8 +79,12 @@ def _divide(group: Group, _block: nn.Module, args: Any, kwargs: Any) -> Any:
     x = args[0] if args else kwargs.get("hidden_states")
     if type(x) is not Tensor or x.dim() != 3 or not x.is_floating_point() or not x.is_xla:  # type: ignore[attr-defined]
         return None
-    divided = core.divided_by_tokens(x, group.ordinals)
+    divided = outside_dynamo(_divided)(x, group)
     return ((divided, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": divided})
+
+
+def _divided(x: Tensor, group: Group) -> Tensor:
+    return core.divided_by_tokens(x, group.ordinals)
 
 
 def _join_unless_training(module: nn.Module, _args: Any, output: Any) -> None:
@@ -97,9 +101,9 @@ class _OnOwnTokens(AroundForward):
 
     group: Group
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
         share = core.TokenShare.of(args[0]) if args and type(args[0]) is Tensor else None
-        if share is None:
+        if share is None or not can_be_lent_weights(self.module):
             return self.forward(*args, **kwargs)
         table = self.module._parameters
         loans = [(table, name, self._lent(x)) for name, x in table.items() if x is not None]

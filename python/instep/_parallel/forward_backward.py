@@ -102,16 +102,23 @@ def _arguments_for(model: nn.Module, batch: Any, takes_all: bool) -> Arguments:
     return (), {key: value for key, value in batch.items() if takes_all or key in known}
 
 
+def _own_loss(output: Any) -> Any:
+    """Its `loss`, or the one number in a tuple such as (logits, loss)."""
+    if isinstance(output, Mapping):
+        return output.get("loss")
+    items = output if type(output) in (tuple, list) else ()
+    numbers = [x for x in items if isinstance(x, Tensor) and not x.dim()]
+    return numbers[0] if len(numbers) == 1 else getattr(output, "loss", output)
+
+
 def _loss_of(output: Any, batch: Any, function: Callable[[Any, Any], Tensor] | None) -> Tensor:
-    loss: Any
-    if function:
-        loss = function(output, batch)
-    else:
-        loss = (
-            output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-        )
+    loss = function(output, batch) if function else _own_loss(output)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = f"has shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"is {loss!r:.60}"
+        found = (
+            f"has shape {list(loss.shape)}"
+            if isinstance(loss, Tensor)
+            else f"is a {type(loss).__name__}"
+        )
         raise ValueError(
             f"forward_backward needs one number as the loss, and this {found}. Put labels in the "
             "batch, or pass loss=lambda output, batch: ..."

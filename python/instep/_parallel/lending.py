@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from instep._sharding.layout import locally
 
@@ -24,6 +25,16 @@ def lending(loans: Iterable[Loan]) -> Iterator[None]:
     finally:
         for table, name, value in owed:
             table[name] = value
+
+
+def can_be_lent_weights(module: nn.Module) -> bool:
+    """Not if it has any in a child, or computes one, as pruning and adapters do."""
+    computes_one = any(isinstance(x, Tensor) and x.requires_grad for x in vars(module).values())
+    return (
+        not computes_one
+        and not any(True for x in module.children() for _ in x.parameters())
+        and not is_parametrized(module)
+    )
 
 
 def with_scaled_gradient(weight: Tensor, factor: float) -> Tensor:

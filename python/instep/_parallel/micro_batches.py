@@ -1,15 +1,18 @@
 """Cuts a batch into micro-batches, and weighs their losses so that they add up to the batch's."""
 
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from instep._base.trees import leaves_of, map_leaves
+from instep._base.trees import leaves_of, map_parts
+from instep._parallel.lending import lending
 from instep._runtime import rehearsal
 from instep._runtime.collectives import all_reduce
 from instep._runtime.mesh import Group
@@ -35,18 +38,29 @@ def cut(batch: Any, count: int) -> list[Any]:
         return [batch]
     rows = rows_of(batch)
 
-    def part(index: int) -> Any:
-        def of(x: Tensor) -> Tensor:
-            return x.tensor_split(count)[index].clone() if x.dim() and len(x) == rows else x
+    def has_rows(x: Any) -> bool:
+        if isinstance(x, Tensor | np.ndarray):
+            return x.shape[:1] == (rows,)
+        is_list = isinstance(x, list | tuple) and x is not batch
+        return is_list and len(x) == rows and not _tensors_in(x)
 
-        return map_leaves(batch, Tensor, of)
+    def part(index: int) -> Any:
+        first, end = (rows * i // count for i in (index, index + 1))
+
+        def of(x: Any) -> Any:
+            return x[first:end].clone() if isinstance(x, Tensor) else x[first:end]
+
+        return map_parts(batch, has_rows, of)
 
     return list(map(part, range(count)))
 
 
 def backward(outputs: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> None:
     """Outside any autocast that the caller has opened for the forward pass."""
-    with torch.autocast(outputs[0].device.type, enabled=False):
+    # Fabric's wrapper raises in a backward pass that it has not been told of.
+    fabric = getattr(sys.modules.get("lightning.fabric.wrappers"), "__dict__", {})
+    told = [(fabric, name, True) for name in fabric.keys() & {"_in_fabric_backward"}]
+    with torch.autocast(outputs[0].device.type, enabled=False), lending(told):
         torch.autograd.backward(outputs, grads)
 
 
@@ -69,21 +83,22 @@ class _Labels:
 
 
 class _Watcher(TorchFunctionMode):
-    """Keeps the arguments of the first cross entropy over class indices."""
+    """Keeps the arguments of each cross entropy over class indices."""
 
     def __init__(self) -> None:
-        self.seen: dict[str, Any] = {}
+        self.seen: list[dict[str, Any]] = []
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_loss = func in (nn.functional.cross_entropy, nn.functional.nll_loss)
-        if is_loss and not self.seen and not args[1].is_floating_point():
-            self.seen = {"target": args[1], **kwargs}
+        if is_loss and not args[1].is_floating_point():
+            self.seen.append({"target": args[1], **kwargs})
         return func(*args, **(kwargs or {}))
 
     def find_weight(self, micro_batch: Any) -> Weight:
         if not self.seen:
             return rows_of
-        tensors, target = _tensors_in(micro_batch), self.seen["target"].cpu()
+        tensors, target = _tensors_in(micro_batch), self.seen[-1]["target"].cpu()
+        ignored = self.seen[-1]["ignore_index"]
         labels = micro_batch.get("labels") if isinstance(micro_batch, Mapping) else None
         # A first batch without padding may have inputs that equal its labels.
         for place in sorted(range(len(tensors)), key=lambda i: (tensors[i] is not labels, -i)):
@@ -91,7 +106,7 @@ class _Watcher(TorchFunctionMode):
                 continue
             x = tensors[place].cpu()
             if x.flatten().equal(target.flatten()):
-                return _Labels(place, False, self.seen["ignore_index"])
+                return _Labels(place, False, ignored)
             # A language model shifts them.
             rows = (
                 target.reshape(len(x), -1)
@@ -99,18 +114,17 @@ class _Watcher(TorchFunctionMode):
                 else None
             )
             if rows is not None and x[:, 1:].equal(rows[:, : x.size(1) - 1]):
-                return _Labels(place, True, self.seen["ignore_index"])
+                return _Labels(place, True, ignored)
         return rows_of
 
     def verify(self, weight: Weight, micro_batch: Any) -> None:
-        if not self.seen or rehearsal.director:
-            return
-        target = self.seen["target"].cpu()
-        expected = target.numel() if weight is rows_of else int(weight(micro_batch))
-        if (
-            self.seen["weight"] is not None
-            or target.ne(self.seen["ignore_index"]).sum() != expected
-        ):
+        def is_mean_over_that(call: dict[str, Any]) -> bool:
+            target = call["target"].cpu()
+            expected = target.numel() if weight is rows_of else int(weight(micro_batch))
+            is_plain = call["weight"] is None and call["reduction"] == "mean"
+            return is_plain and int(target.ne(call["ignore_index"]).sum()) == expected
+
+        if not rehearsal.director and not all(map(is_mean_over_that, self.seen)):
             raise ValueError(
                 "forward_backward cannot tell from the batch what this cross entropy is the mean "
                 "over, and so how much each micro-batch counts. Pass weight=, a function that "
@@ -148,8 +162,9 @@ class Weighing:
             _Finding(given) if given else _known.setdefault(model, {}).setdefault(key, _Finding())
         )
         self._finding.batches += 1
-        # A function of the user's may make its labels in a way that one batch does not show.
-        self._verifies = not given and loss is not None and is_due(self._finding.batches)
+        # Code of the user's may make its labels in a way that one batch does not show.
+        is_stock = loss is None and type(model).__module__.startswith(("transformers.", "peft."))
+        self._verifies = not given and not is_stock and is_due(self._finding.batches)
         self._shares: list[Tensor] = []
 
     def share_of(self, index: int, compute: Callable[[], Tensor]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -30,8 +30,8 @@ class Spread:
         self.data, self.tensor = self.axes.batch, self.axes.tensor
         # That of all but experts.
         self.reducer = reducer
-        # What runs it, if it is divided among stages. A copy gathers its weights instead.
-        self.pipeline: Any = None
+        # Weak, as it refers to the model, whose calls keep it alive.
+        self._pipeline: Callable[[], Any] = lambda: None
         self.is_copy = is_copy
         # The same on every replica, but for a copy.
         self.number = 0 if is_copy else core.next_serial()
@@ -48,6 +48,15 @@ class Spread:
         self.inputs: list[Tensor] | None = None
         # The epochs that it has been through with no optimizer to watch it. None once one does.
         self.unwatched_epochs: int | None = None if is_copy else 0
+
+    @property
+    def pipeline(self) -> Any:
+        """What runs it, if it is divided among stages. A copy gathers its weights instead."""
+        return self._pipeline()
+
+    @pipeline.setter
+    def pipeline(self, pipeline: Any) -> None:
+        self._pipeline = weakref.ref(pipeline)
 
     def include(self, module: nn.Module) -> None:
         self.parameters |= {id(each): each for each in module.parameters(recurse=False)}

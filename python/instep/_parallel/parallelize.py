@@ -1,6 +1,7 @@
 """Spreads a model over a mesh."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
@@ -17,11 +18,12 @@ from instep._parallel.data.sharded_state import check_kind, shard_state
 from instep._parallel.expert.balance import Balance
 from instep._parallel.expert.mixture import Mixtures
 from instep._parallel.gradients import watch_shards
-from instep._parallel.models import forget, remember, spreads_of
+from instep._parallel.models import forget, remember, spreads, spreads_of
 from instep._parallel.pipeline.holdings import Holdings
-from instep._parallel.pipeline.partition import Partition
+from instep._parallel.pipeline.partition import EVERY_STAGE, Partition
 from instep._parallel.pipeline.pipeline import Pipeline
 from instep._parallel.save_guard import guard_files
+from instep._parallel.tensor.plans import take_style
 from instep._parallel.tensor.reseeding import agree_on_seed
 from instep._parallel.tensor.splitter import Splitter, join_gradients_of
 from instep._runtime import job, rehearsal
@@ -61,7 +63,7 @@ def parallelize(
         raise TypeError(f"parallelize takes a torch.nn.Module, not {type(model).__name__}.")
     check_kind("parallelize", shard)
     if rehearsal.director:
-        shard = rehearsal.director.sharding_for(shard)
+        shard = rehearsal.director.sharding_for(model, shard)
     axes = Axes.of(mesh)
     if type(interleave) is not int or interleave < 1 or (interleave > 1 and axes.pipeline.size < 2):
         raise ValueError(
@@ -84,10 +86,13 @@ def parallelize(
                 f"parallelize: {name} has no values yet. Load or initialize it first, "
                 "or pass weights=."
             )
+    shared, plan = take_style(model, plan, EVERY_STAGE)
     splitter = Splitter(model, axes.tensor, plan, sequence_parallel)
     mixtures = Mixtures(model, axes)
     divider = SequenceDivider(model, axes) if axes.context.size > 1 else None
-    partition = Partition(model, axes.pipeline, interleave) if axes.pipeline.size > 1 else None
+    partition = (
+        Partition(model, axes.pipeline, interleave, shared) if axes.pipeline.size > 1 else None
+    )
 
     # A model is cut on the host, since the device may have no room for the whole.
     if job.world_size() > 1:
@@ -99,7 +104,7 @@ def parallelize(
     holdings = Holdings(partition) if partition else None
     if divider:
         divider.install()
-    if holdings:
+    if job.world_size() > 1 and (holdings or not _is_any_a_pipeline()):
         core.set_team(axes.stage.ordinals)
     if axes.data.size < job.world_size():
         model._instep_is_split = True  # type: ignore[assignment]
@@ -132,10 +137,16 @@ def parallelize(
         balance.install(model)
     if partition and holdings:
         holdings.seal()
-        spread.pipeline = Pipeline(partition, holdings, axes, balance)
-        spread.pipeline.install(model)
+        spread.pipeline = pipeline = Pipeline(partition, holdings, axes, balance)
+        pipeline.install(model)
     guard_files(model)
     return model
+
+
+def _is_any_a_pipeline() -> bool:
+    if any(spread.pipeline for spread in spreads()):
+        gc.collect()  # The replicas must agree, whichever of them still holds garbage.
+    return any(spread.pipeline for spread in spreads())
 
 
 def _equalize_along(model: nn.Module, *groups: Group) -> None:

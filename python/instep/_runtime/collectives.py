@@ -15,7 +15,7 @@ from torch import Tensor
 
 from instep._base.native import core
 from instep._base.pickling import pack, unpack
-from instep._runtime import job
+from instep._runtime import job, rehearsal
 from instep._runtime.mesh import Group
 
 GroupLike = Group | Sequence[int] | dist.ProcessGroup | None
@@ -85,7 +85,8 @@ def broadcast_object(value: T, source: int = 0, group: GroupLike = None) -> T:
     if len(ordinals) == 1:
         return value
     is_source = ordinals[source] == job.ordinal()
-    sent = _with_length(pack(value, "xla") if is_source else b"")
+    # In a rehearsal, any member may stand in for the source.
+    sent = _with_length(pack(value, "xla") if is_source or rehearsal.director else b"")
     [received] = _in_two_parts(sent, lambda x: broadcast(x[None], source, group))
     return value if is_source else unpack(received)
 

@@ -25,7 +25,7 @@ class Director(Protocol):
     def could_hold(self, parameters: Iterable[Tensor]) -> bool:
         """If a chip could not, making their optimizer state on the host would only take time."""
 
-    def sharding_for(self, shard: str | None) -> str | None:
+    def sharding_for(self, model: nn.Module, shard: str | None) -> str | None:
         """In place of what the script gives `parallelize`, so that another layout can be tried."""
 
     def play_whole(self, groups: list[list[int]]) -> None:

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from instep._parallel.data.batch_norm import synchronize_batch_norms
 from instep._parallel.data.reducer import Reducer, reductions_of
 from instep._parallel.models import Spread, spreads, spreads_of
-from instep._sharding.comparison import take_first_replicas
+from instep._sharding.comparison import describe, take_first_replicas
 from instep._sharding.layout import layout_of
 
 
@@ -34,6 +34,11 @@ def refuse_late_parameters(free: list[Tensor]) -> None:
 
 def adopt(free: list[Tensor], beside: Spread) -> None:
     """Every replica calls it."""
+    if beside.pipeline:
+        raise RuntimeError(
+            f"The optimizer has a parameter ({describe(free[0])}) outside the pipelined model, "
+            "which only one stage would train. Make it part of the model before parallelize."
+        )
     take_first_replicas(free, None)
     beside.adopted += free
     if not beside.reducer:

@@ -58,6 +58,12 @@ class ForTrainer(Replicas, ParallelStrategy):
                 "A pipeline's forward and backward passes take turns. Set automatic_optimization "
                 "to False, and call instep.forward_backward and the optimizer in training_step."
             )
+        if (
+            is_fitting
+            and self._sizes["pipeline"] > 1
+            and getattr(self.precision_plugin, "scaler", None)
+        ):
+            raise ValueError('A pipeline takes no loss scaler. Use precision="bf16-mixed".')
         # Shards and their gathered copies are kept in step by versions, which that mode drops.
         loops = trainer.validate_loop, trainer.test_loop, trainer.predict_loop
         for loop in loops:

@@ -7,6 +7,7 @@
 #include "instep/collective/ops.h"
 #include "instep/collective/run.h"
 #include "instep/parallel/gradient_reducer.h"
+#include "instep/parallel/stand_ins.h"
 #include "instep/parallel/statistics.h"
 #include "instep/transport/rendezvous.h"
 
@@ -38,6 +39,8 @@ void bind_replicas(py::module_& module) {
   module.def("job_number", [] { return Replica::current().job_number(); });
   module.def("next_serial", [] { return Replica::current().next_serial(); });
   module.def("set_team", unlocked([](const Group& team) { Replica::current().set_team(team); }));
+  module.def("mark_stand_in", unlocked(parallel::mark_stand_in));
+  module.def("stand_in_behind", unlocked(parallel::stand_in_behind));
   module.def("finish", unlocked([] { Replica::current().finish(); }));
   module.def("abandon", unlocked([](c10::DeviceIndex index, const std::string& reason) {
                Replica::at(index).abandon(reason);

@@ -1,5 +1,7 @@
 #include "instep/pjrt/topology.h"
 
+#include <algorithm>
+
 #include "instep/bindings/bindings.h"
 #include "instep/target/target.h"
 
@@ -22,7 +24,7 @@ Topology describe_devices(const std::string& library, const std::string& name,
 auto compile(const Topology& topology, const std::string& platform, std::string stablehlo,
              int party_size, decltype(pjrt::CompileOptions::flags) flags) {
   pjrt::CompileOptions options =
-      target::of_accelerator(platform).compile_options(party_size > 0, party_size);
+      target::of_accelerator(platform).compile_options(party_size > 0, std::max(party_size, 1));
   options.flags.merge(flags);
   const pjrt::Cost cost = topology.compile(std::move(stablehlo), options);
   return std::tuple(cost.arguments, cost.outputs, cost.donated, cost.temporaries, cost.code);

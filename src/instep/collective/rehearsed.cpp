@@ -26,12 +26,15 @@ HostData::Arrays meet_on_host(const Collective& collective, const std::vector<hl
   const at::Tensor unknown = at::scalar_tensor(std::ranges::count(arrays, nullptr), at::kLong);
   if (run(vote, {unknown})[0].is_nonzero()) return {};
   Tensors inputs;
-  for (size_t i = 0; i < types.size(); ++i) {
-    inputs.push_back(at::empty(types[i].shape, lower::scalar_type_of(types[i].dtype)));
-    std::ranges::copy(*arrays[i], memory_of(inputs[i]).begin());
+  // A fragment neither takes nor gives an empty array.
+  for (auto array = arrays.begin(); const hlo::Type& type : types) {
+    const at::Tensor& x =
+        inputs.emplace_back(at::empty(type.shape, lower::scalar_type_of(type.dtype)));
+    if (x.numel() > 0) std::ranges::copy(**array++, memory_of(x).begin());
   }
   HostData::Arrays results;
   for (at::Tensor output : run(collective, inputs)) {
+    if (output.numel() == 0) continue;
     output = output.contiguous();
     const std::span bytes = memory_of(output);
     results.push_back(std::make_shared<const HostData::Bytes>(bytes.begin(), bytes.end()));

@@ -34,6 +34,8 @@ struct Lineage {
   bool has_random_numbers = false;
   Statistic statistic = Statistic::kNone;
   Extent extent = Extent::kWhole;
+  // The number of a stand-in for what only another stage of a pipeline has, or -1.
+  int32_t stand_in = -1;
   // A mean shares this with all that follows from it alone. It is set once any of them is applied
   // to other data, as averaging the mean later cannot mend what came of that.
   std::shared_ptr<bool> was_applied = nullptr;
@@ -57,8 +59,10 @@ struct Descent {
   template <class Operands>
   Lineage of(const Operands& operands, bool is_in_backward) const {
     using enum Lineage::Statistic;
-    if (form == Form::kCollective) return kCommonLineage;
-    Lineage result{.has_local_data = false, .has_random_numbers = is_random};
+    int32_t stand_in = -1;
+    for (const auto& operand : operands) stand_in = std::max(stand_in, operand->lineage.stand_in);
+    if (form == Form::kCollective) return {.has_local_data = false, .stand_in = stand_in};
+    Lineage result{.has_local_data = false, .has_random_numbers = is_random, .stand_in = stand_in};
     for (const auto& operand : operands) {
       const Lineage& each = operand->lineage;
       result.has_local_data |= each.has_local_data;

@@ -9,6 +9,8 @@ from instep._cli.check.findings import Findings
 from instep._cli.check.footprint import Footprint
 
 _SHARDINGS = None, "optimizer", "parameters"
+# At most, with its gradient and an optimizer's state.
+_BYTES_OF_A_WEIGHT = 24
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ def find_cure(findings: Findings, largest: Footprint, attempt: Attempt) -> Cure 
         if found.total <= target.usable_bytes:
             return Cure(shard, target.devices, found.total, is_checked=True)
         largest = found
+    if largest.total - _BYTES_OF_A_WEIGHT * findings.weights / target.devices > target.usable_bytes:
+        return None  # It is the data that does not fit.
     return _on_more_devices(largest, target.devices, target.usable_bytes)
 
 

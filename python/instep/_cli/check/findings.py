@@ -44,6 +44,8 @@ class Observations:
     notes: list[str]
     # The `shard=` of each call of `parallelize`.
     shardings: list[str | None]
+    # How many numbers those models have.
+    weights: int
 
 
 @dataclass
@@ -83,6 +85,7 @@ class Findings(Observations):
             withheld=_union(record.withheld for record in each),
             notes=_union(record.notes for record in each),
             shardings=_union(record.shardings for record in each),
+            weights=max((record.weights for record in each), default=0),
         )
 
 

@@ -46,6 +46,7 @@ class Player:
         # It is written if the script needs more replicas to be played.
         self.wider_cast_path = scratch / "cast"
         self._shardings: list[str | None] = []
+        self._weights = 0
         self._notes: dict[str, None] = {}
         # By the id of the optimizer, or that of None in a script that has none.
         self._steps: collections.Counter[int] = collections.Counter()
@@ -125,7 +126,8 @@ class Player:
     def could_hold(self, parameters: Iterable[Tensor]) -> bool:
         return sum(parameter.nbytes for parameter in parameters) <= self._slice.device_bytes
 
-    def sharding_for(self, shard: str | None) -> str | None:
+    def sharding_for(self, model: nn.Module, shard: str | None) -> str | None:
+        self._weights += sum(parameter.numel() for parameter in model.parameters())
         self._shardings.append(shard)
         return self._imposed_shard or shard
 
@@ -187,6 +189,7 @@ class Player:
             withheld=list(self.files.withheld),
             notes=list(self._notes),
             shardings=self._shardings,
+            weights=self._weights,
         )
         # This replica may be killed at any moment.
         path = self.record_path(job.ordinal())

@@ -1,8 +1,9 @@
 """Takes a mixture's balancing loss over all the layers and tokens that one device would see."""
 
+import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,48 +13,60 @@ from torch import Tensor, nn
 from instep._parallel.expert.mixture import TokenCount, padded_rows
 from instep._runtime.collectives import all_gather
 
-_SETTINGS = "router_aux_loss_coef", "num_experts", "num_experts_per_tok"
-
 
 @dataclass
 class Balance:
-    """A forward hook, which puts its own in place of the loss that the model has added."""
+    """Puts its own in place of the loss that the model has added."""
 
     # Of the replicas whose tokens count together.
     tokens: TokenCount
     # In a pipeline, the router logits of the layers that have run so far, on any stage.
     logits: list[Tensor] | None = field(default=None, init=False)
+    # Those of this replica's last pass, until its loss has been replaced.
+    _own: Sequence[Tensor] | None = field(default=None, init=False)
 
     def install(self, model: nn.Module) -> None:
-        for module in model.modules():
-            if hasattr(type(module), "_init_weights") and _has_balancing_loss(module):
-                module.register_forward_hook(self, with_kwargs=True)
+        for name, owner in model.named_modules():
+            if not (hasattr(type(owner), "_init_weights") and _may_balance(owner)):
+                continue
+            owner.base_model.register_forward_hook(self._note)
+            # PEFT calls `forward` itself, so only a hook further out may run.
+            parts = name.split(".") if name else []
+            for depth in range(len(parts) + 1):
+                caller = model.get_submodule(".".join(parts[:depth]))
+                caller.register_forward_hook(
+                    functools.partial(self._replace, owner), with_kwargs=True
+                )
 
-    def __call__(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
-        if not wants_router_logits(module, kwargs):
+    def _note(self, _backbone: nn.Module, _args: Any, output: Any) -> None:
+        self._own = getattr(output, "router_logits", None) or None
+
+    def _replace(self, owner: Any, _caller: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        own, self._own = self._own, None
+        if own is None:
             return
-        function = _loss_function(module)
-        if not (
-            function and all(hasattr(module, x) for x in _SETTINGS) and hasattr(output, "keys")
-        ):
+        function, settings = _loss_function(owner), _settings_of(owner, kwargs)
+        if not function or None in settings or getattr(output, "aux_loss", None) is None:
             raise ValueError(
-                f"The balancing loss of this {type(module).__name__} would cover only this "
+                f"The balancing loss of this {type(owner).__name__} would cover only this "
                 "replica's layers and tokens. Leave return_dict alone, turn output_router_logits "
                 'off, or use a mesh without "expert" and "pipeline".'
             )
-        logits = list(output.router_logits) if self.logits is None else self.logits
-        output["router_logits"] = tuple(logits)
-        given = inspect.signature(type(module).forward).bind(module, *args, **kwargs).arguments
-        mask = given.get("attention_mask")
+        logits = list(own if self.logits is None else self.logits)
+        if "router_logits" in output:
+            output["router_logits"] = tuple(logits)
+        given = inspect.signature(type(owner).forward).bind_partial(owner, *args).arguments
+        mask = (given | kwargs).get("attention_mask")
         if self.tokens.group.size > 1:
-            own = logits[0].new_ones(len(logits[0])) if mask is None else mask.flatten()
-            rows = self.tokens.padded(len(own))
-            padded = [padded_rows(x, rows) for x in (*logits, own.float())]
+            counted = logits[0].new_ones(len(logits[0])) if mask is None else mask.flatten()
+            rows = self.tokens.padded(len(counted))
+            padded = [padded_rows(x, rows) for x in (*logits, counted.float())]
             *logits, mask = all_gather(padded, group=self.tokens.group)
             mask = mask[None]
-        whole = function(tuple(logits), module.num_experts, module.num_experts_per_tok, mask)
+        coefficient, experts, chosen = settings
+        whole = function(tuple(logits), experts, chosen, mask)
         if output.loss is not None:
-            output["loss"] = output.loss + module.router_aux_loss_coef * (whole - output.aux_loss)
+            output["loss"] = output.loss + coefficient * (whole - output.aux_loss)
         output["aux_loss"] = whole
 
 
@@ -75,8 +88,19 @@ def routers_of(model: nn.Module) -> dict[nn.Module, int]:
     return routers
 
 
-def _has_balancing_loss(module: nn.Module) -> bool:
-    return any(name.endswith("aux_loss_coef") for name in vars(module))
+def _may_balance(model: Any) -> bool:
+    """A model with a head, that computes such a loss."""
+    code = inspect.unwrap(type(model).forward).__code__
+    return model.base_model is not model and "aux_loss" in code.co_varnames
+
+
+def _settings_of(model: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The coefficient, which TRL passes, the number of experts, and how many a token gets."""
+    sources = kwargs, vars(model), vars(model.config.get_text_config())
+    return [
+        next((x[name] for x in sources if x.get(name) is not None), None)
+        for name in ("router_aux_loss_coef", "num_experts", "num_experts_per_tok")
+    ]
 
 
 def _loss_function(module: nn.Module) -> Callable[..., torch.Tensor] | None:

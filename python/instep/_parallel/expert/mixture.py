@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from instep._parallel.axes import Axes
 from instep._parallel.calls import AroundForward
-from instep._parallel.lending import lending, with_scaled_gradient
+from instep._parallel.lending import can_be_lent_weights, lending, with_scaled_gradient
 from instep._parallel.tensor.experts import is_experts
 from instep._runtime.collectives import all_gather, all_reduce, reduce_scatter
 from instep._runtime.mesh import Group
@@ -52,10 +52,11 @@ class _OwnExperts(AroundForward):
     # Those of one stack are numbered in a row.
     layer: int
 
-    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def call(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         module, group = self.module, self.group
         layouts = [layout_or_whole(x) for x in module.parameters(recurse=False)]
-        if any(layout.must_be_gathered or not layout.expert for layout in layouts):
+        is_at_hand = all(x.expert and not x.must_be_gathered for x in layouts)
+        if not is_at_hand or not can_be_lent_weights(module):
             # As in a copy of the model, nothing has lent them. They gather themselves, whole.
             return self.forward(hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
         rows = self.tokens.padded(len(hidden_states), self.layer)
@@ -100,7 +101,8 @@ class Mixtures:
         if group.size > 1 and not found:
             raise ValueError(
                 f"parallelize: a {type(model).__name__} has none of Transformers' mixtures of "
-                'experts to divide. Give those replicas to "data", with shard="parameters".'
+                "experts that route by top_k_index, and so no experts to divide. "
+                'Give those replicas to "data", with shard="parameters".'
             )
         for name, module in self._modules.items():
             self._check(name, module)
@@ -112,6 +114,11 @@ class Mixtures:
             raise ValueError(
                 f"parallelize: {name} has {count} experts, which do not divide among "
                 f"{self._group.size} replicas. Use an expert size among {sizes}."
+            )
+        if name.endswith(".base_layer"):
+            raise ValueError(
+                f"parallelize: the experts of {name} have an adapter, so they cannot be divided. "
+                'Adapt other layers, or give those replicas to "data", with shard="parameters".'
             )
         for key, parameter in module.named_parameters():
             if "." in key or parameter.shape[:1] != (count,):

@@ -5,7 +5,6 @@ stages. While a schedule runs, each stage sees its own as if there were no pipel
 """
 
 import contextlib
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from instep._parallel.lending import Loan, lending
 from instep._parallel.pipeline.links import Links
 from instep._parallel.pipeline.partition import Partition, Slot
+from instep._parallel.pipeline.stand_ins import StandIns
 from instep._parallel.tensor.layers import SplitLayer
 from instep._runtime import job
 from instep._runtime.collectives import gather_objects
@@ -58,7 +58,7 @@ class Holdings:
         ]
         self._own = [each for each in self._all if each.owner == group.rank]
         outside = (x for x in partition.slots if not x.is_in_a_block)
-        self._absent_slots = [x for x in outside if group.rank not in x.ranks]
+        absent = [x for x in outside if group.rank not in x.ranks]
         for holding in (each for each in self._all if each.owner != group.rank):
             tensor = holding.tensor
             layout = Layout(layout_or_whole(tensor).whole_shape, (), (group,))
@@ -66,12 +66,11 @@ class Holdings:
                 tensor.grad = None
                 tensor.data = tensor.new_zeros((0, *holding.shape[1:])[: tensor.dim()])
             as_shard(tensor, layout)
-        for slot in self._absent_slots:  # They run on stand-ins, which are whole.
+        for slot in absent:  # They run on stand-ins, which are whole.
             if isinstance(vars(slot.module).get("forward"), SplitLayer):
                 del slot.module.forward
         self._borrowed: dict[int, Tensor] = {}
-        # All stand-ins follow from it, so autograd tells whether a result depends on one.
-        self.absent = torch.empty(0)
+        self.stand_ins = StandIns(absent)
 
     def own_parameters(self, tied: bool) -> list[nn.Parameter]:
         own = (x for x in self._own if x.parameter is not None and bool(x.borrowers) == tied)
@@ -106,23 +105,10 @@ class Holdings:
                     as_shard(holding.tensor, holding.layout)
                 elif layout_of(holding.tensor):
                     as_plain(holding.tensor)
-            with lending([*self._stand_ins(), *self._borrow(links)]):
+            with lending([*self.stand_ins.loans(), *self._borrow(links)]):
                 yield
         finally:
             self._show_own()
-
-    def _stand_ins(self) -> Iterator[Loan]:
-        """Every stage runs the code before the blocks, for their masks and positions."""
-        self.absent = torch.full((), math.nan, device=job.device(), requires_grad=True)
-        for slot in self._absent_slots:
-            like, shape = slot.tensor, layout_or_whole(slot.tensor).whole_shape
-            if slot.is_parameter and like.is_floating_point():
-                with torch.enable_grad():
-                    stand_in = self.absent.to(like.dtype).expand(shape)
-                yield slot.table, slot.name, stand_in
-            else:
-                value = math.nan if like.is_floating_point() else 0
-                yield slot.table, slot.name, like.new_full(shape, value)
 
     def _borrow(self, links: Links) -> Iterator[Loan]:
         rank, self._borrowed = self._group.rank, {}

@@ -1,7 +1,7 @@
 """Which stage runs each block of a model, and which replica holds each tensor."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from instep._parallel.blocks import main_stack
 from instep._runtime.mesh import Group
 from instep._sharding.shard import is_bare
 
+# A plan's style for a module outside the blocks.
+EVERY_STAGE = "every_stage"
 _OTHER_AXES = 'Give those replicas to "data", with shard="parameters", or to "tensor".'
 
 
@@ -39,7 +41,9 @@ class Slot:
 class Partition:
     """Making one checks the model, and changes nothing. Stage s runs on the rank s % P."""
 
-    def __init__(self, model: nn.Module, group: Group, interleave: int) -> None:
+    def __init__(
+        self, model: nn.Module, group: Group, interleave: int, shared: Iterable[nn.Module]
+    ) -> None:
         self.group, self.stage_count = group, group.size * interleave
         self._stack, self.blocks = main_stack(model)
         self._check(model)
@@ -49,7 +53,7 @@ class Partition:
         self.bounds = [0, *itertools.accumulate(sizes)]
         parts = self._stack.split(".") if self._stack else []
         self.ancestors = [model.get_submodule(".".join(parts[:i])) for i in range(len(parts) + 1)]
-        self.slots = list(self._slots(model))
+        self.slots = list(self._slots(model, {x for each in shared for x in each.modules()}))
 
     def rank_of(self, stage: int) -> int:
         return stage % self.group.size
@@ -81,7 +85,7 @@ class Partition:
                 "instep.nn's layers, or shard=."
             )
 
-    def _slots(self, model: nn.Module) -> Iterator[Slot]:
+    def _slots(self, model: nn.Module, shared: set[nn.Module]) -> Iterator[Slot]:
         """What is defined before the blocks is taken to run before them, as it usually does."""
         last = self.group.size - 1
         in_blocks: dict[nn.Module, tuple[int, ...]] = {}
@@ -95,6 +99,8 @@ class Partition:
             ranks = in_blocks.get(module, (ends.get(module, last * is_after),))
             if module in self.ancestors:
                 ranks = (0, last)  # Nothing tells on which side of the blocks these are used.
+            if module in shared and module not in in_blocks:
+                ranks = tuple(range(last + 1))
             # Other buffers, such as a table of positions, stay on all.
             holds_buffers = module in in_blocks or (
                 module not in self.ancestors
@@ -103,8 +109,7 @@ class Partition:
             for table in (module._parameters, module._buffers)[: 1 + holds_buffers]:
                 for name, tensor in table.items():
                     if tensor is not None and name not in module._non_persistent_buffers_set:
-                        full = f"{path}.{name}".lstrip(".")
-                        yield Slot(full, module, table, name, ranks, module in in_blocks)
+                        yield Slot(path, module, table, name, ranks, module in in_blocks)
 
 
 def _embeddings(model: Any, side: str, rank: int) -> dict[nn.Module, int]:

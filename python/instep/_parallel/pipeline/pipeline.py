@@ -18,13 +18,14 @@ from instep._parallel.pipeline.parcel import Description, take_apart
 from instep._parallel.pipeline.partition import Partition
 from instep._parallel.pipeline.run import Run
 from instep._parallel.pipeline.schedule import usable_count
-from instep._parallel.pipeline.stage import ForwardPass, depends_on
+from instep._parallel.pipeline.stage import ForwardPass
 from instep._parallel.tensor.reseeding import agree_if_seeded
 from instep._runtime import job
 from instep._runtime.collectives import broadcast, broadcast_object, gather_objects
 
 # The device's generator counts random ops. Each stage gets so many for each micro-batch.
 _DRAWS = 1 << 14
+_MOST_KINDS = 1024
 
 # The positional and the named arguments of one call of the model.
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -38,7 +39,7 @@ class Pipeline:
         self._axes, self._balance = axes, balance
         self._links = Links(axes.pipeline)
         self._descriptions: dict[Hashable, Description] = {}
-        self._trusted_stages: set[int] = set()
+        self._kinds: set[Hashable] = set()
         self._is_running = False
         self._pass: ForwardPass | None = None
         self._last_rank = axes.pipeline.size - 1
@@ -71,20 +72,21 @@ class Pipeline:
         generator = core.default_generator(core.current_index())
         first_draw = generator.get_offset()
         state = _state_of(model)
+        kinds = [(state, _kind_of(each)) for each in calls]
+        self._remember(kinds)
 
         def forward(stage: int, micro_batch: int, received: Any) -> Any:
             # All draw alike before the blocks, and each its own numbers in them.
-            start = first_draw + micro_batch * (stages + 1) * _DRAWS
+            start = first_draw + micro_batch * stages * _DRAWS
             generator.set_offset(start)
-            own_draws = functools.partial(generator.set_offset, start + (stage + 1) * _DRAWS)
+            own_draws = functools.partial(generator.set_offset, start + stage * _DRAWS)
             output = functools.partial(
                 self._forward, model, calls[micro_batch], stage, received, own_draws
             )
             result = finish(micro_batch, output) if stage + 1 == stages else output()
-            self._check_independent(stage, result)
+            self._holdings.stand_ins.refuse_in(result, stage)
             return result
 
-        kinds = [(state, _kind_of(each)) for each in calls]
         run = Run(self._partition, self._links, kinds, self._descriptions, trains)
         try:
             self._is_running = True
@@ -96,7 +98,7 @@ class Pipeline:
                     self._holdings.settle_gradients(found, self._links)
         finally:
             self._is_running = False
-            generator.set_offset(first_draw + len(calls) * (stages + 1) * _DRAWS)
+            generator.set_offset(first_draw + len(calls) * stages * _DRAWS)
 
     def from_last_stage(self, nest: Any) -> Any:
         """What that one passes, on all."""
@@ -113,7 +115,7 @@ class Pipeline:
         arguments: Arguments,
         stage: int,
         received: Any,
-        at_first_block: Callable[[], Any],
+        before_own_blocks: Callable[[], Any],
     ) -> Any:
         """Between stages goes a block's output, with the routers' logits so far."""
         args, kwargs = arguments
@@ -123,9 +125,7 @@ class Pipeline:
         balances = any(wants_router_logits(x, kwargs) for x in self._partition.ancestors)
         try:
             self._balance.logits = logits if balances else None
-            self._pass = ForwardPass(
-                blocks, is_last, block_output, self._holdings.absent, at_first_block
-            )
+            self._pass = ForwardPass(blocks, is_last, block_output, before_own_blocks)
             output = self._pass.run(lambda: model(*args, **kwargs))
         finally:
             self._pass = self._balance.logits = None
@@ -134,17 +134,12 @@ class Pipeline:
         _refuse_partial_lists(output, len(logits))
         return output
 
-    def _check_independent(self, stage: int, result: Any) -> None:
-        """Without autograd nothing is known, but a stand-in's NaN would show in the result."""
-        if stage in self._trusted_stages or not torch.is_grad_enabled():
-            return
-        if depends_on(take_apart(result)[1], self._holdings.absent):
-            raise RuntimeError(
-                f"Stage {stage} of the pipeline uses a weight or a block's output that another "
-                "stage has. Only a block's output passes on, to the next block. Define the modules "
-                "that run before the blocks before them, and the others after them."
-            )
-        self._trusted_stages.add(stage)
+    def _remember(self, kinds: Sequence[Hashable]) -> None:
+        """All stages meet the same kinds, and so forget together."""
+        if len(self._kinds) > _MOST_KINDS:
+            self._kinds.clear()
+            self._descriptions.clear()
+        self._kinds.update(kinds)
 
     def _call_block(self, index: int, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self._pass:
@@ -171,7 +166,12 @@ class Pipeline:
                 "use_cache=False."
             )
         outputs = []
-        self.run(model, [(args, kwargs)], lambda _, output: outputs.append(output()))
+
+        def keep(_micro_batch: int, output: Callable[[], Any]) -> Any:
+            outputs.append(output())
+            return outputs
+
+        self.run(model, [(args, kwargs)], keep)
         return self.from_last_stage(outputs[0] if outputs else None)
 
 
@@ -197,7 +197,7 @@ def _state_of(model: nn.Module) -> Hashable:
         torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla"),
         model.training,
         wants_router_logits(model, {}),
-        tuple((x.requires_grad, x.dtype) for x in model.parameters()),
+        hash(tuple((x.requires_grad, x.dtype) for x in model.parameters())),
     )
 
 

@@ -79,10 +79,11 @@ class Run:
         key = "sent", each.stage, self._kinds[each.micro_batch]
         if key not in self._known:
             self._links.send_object(description, receiver)
-        if self._known.setdefault(key, description).blanks != description.blanks:
+        if self._known.setdefault(key, description) != description:
             raise RuntimeError(
-                f"Stage {each.stage} of the pipeline gave tensors of other shapes or dtypes than "
-                "it did for a batch like this one. Make them depend on the batch's shapes alone."
+                f"Stage {each.stage} of the pipeline gave other shapes, dtypes or Python values "
+                "than for a batch like this one. Have blocks return tensors, whose shapes follow "
+                "from the batch's."
             )
 
     def _backward(self, each: Pass) -> list[Tensor]:

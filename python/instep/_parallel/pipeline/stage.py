@@ -5,14 +5,14 @@ stage has sent. The first block of a later stage ends the call.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from instep._parallel.calls import Call
-from instep._parallel.pipeline.parcel import Description, take_apart
+from instep._parallel.pipeline.parcel import take_apart
+from instep._parallel.pipeline.stand_ins import stand_in_for_block
 
 _ORDER_CURE = 'A pipeline needs each block called once, in order. Give its replicas to "data".'
 
@@ -27,12 +27,11 @@ class ForwardPass:
         blocks: range,
         is_last: bool,
         received: Any,
-        absent: Tensor,
-        at_first_block: Callable[[], None],
+        before_own_blocks: Callable[[], None],
     ) -> None:
         self._blocks, self._is_last = blocks, is_last
-        self._received, self._absent = received, absent
-        self._at_first_block = at_first_block
+        self._received = received
+        self._before_own_blocks = before_own_blocks
         self._next = 0
         self._result: Any = None
 
@@ -60,32 +59,15 @@ class ForwardPass:
             raise _StageEndedError
         if index < self._blocks.start - 1:
             description, _ = take_apart(self._received)
-            return self._stand_in_for(description)
+            return description.filled(
+                [stand_in_for_block(x.shape, x.dtype) for x in description.blanks]
+            )
         if index < self._blocks.start:
+            self._before_own_blocks()  # Not inside one, which a checkpoint may run again.
             return self._received
-        if index == self._blocks.start:
-            self._at_first_block()
         output = call(*args, **kwargs)
         if index + 1 == self._blocks.stop and not self._is_last:
             # The code between two blocks may write to it, and the next stage runs that too.
             description, tensors = take_apart(output)
             self._result = description.filled([x.clone() for x in tensors])
         return output
-
-    def _stand_in_for(self, description: Description) -> Any:
-        return description.filled(
-            [self._absent.to(x.dtype).expand(x.shape).clone() for x in description.blanks]
-        )
-
-
-def depends_on(tensors: Iterable[Tensor], leaf: Tensor) -> bool:
-    pending = [x.grad_fn for x in tensors]
-    seen = set()
-    while pending:
-        if (node := pending.pop()) is None or node in seen:
-            continue
-        if getattr(node, "variable", None) is leaf:
-            return True
-        seen.add(node)
-        pending += (each for each, _ in node.next_functions)
-    return False

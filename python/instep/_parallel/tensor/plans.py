@@ -30,6 +30,17 @@ def styles_of(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, str
     return _those_that_split(modules, styles) if plan is None else styles
 
 
+def take_style(
+    model: nn.Module, plan: Mapping[str, str] | None, style: str
+) -> tuple[list[nn.Module], Mapping[str, str] | None]:
+    """The modules of a style that is for another axis, and the rest of the plan, if any."""
+    if not isinstance(plan, Mapping) or style not in plan.values():
+        return [], plan
+    modules = dict(model.named_modules())
+    names = (name for x in plan if plan[x] == style for name in _named_by(x, modules))
+    return [modules[name] for name in names], {x: plan[x] for x in plan if plan[x] != style} or None
+
+
 def is_lora(module: nn.Module) -> bool:
     return hasattr(module, "lora_A") and hasattr(module, "base_layer")
 
@@ -82,14 +93,18 @@ def _planned_styles(modules: dict[str, nn.Module], plan: Mapping[str, str]) -> d
                 'projections, "column:4,1,1" for unequal ones, "column_gather", "column_local", '
                 '"row", "vocabulary", "experts" or "block".'
             )
-        names = [name for name in modules if _matches(name, pattern)]
-        if not names:
-            near = difflib.get_close_matches(pattern, modules, n=3, cutoff=0)
-            raise ValueError(f"plan: {pattern!r} matches no module. The nearest names are {near}.")
-        for name in names:
+        for name in _named_by(pattern, modules):
             if styles.setdefault(name, style) != style:
                 raise ValueError(f"plan: {name} is both {styles[name]!r} and {style!r}. Keep one.")
     return styles
+
+
+def _named_by(pattern: str, modules: dict[str, nn.Module]) -> list[str]:
+    names = [name for name in modules if _matches(name, pattern)]
+    if not names:
+        near = difflib.get_close_matches(pattern, modules, n=3, cutoff=0)
+        raise ValueError(f"plan: {pattern!r} matches no module. The nearest names are {near}.")
+    return names
 
 
 def _matches(name: str, pattern: str) -> bool:
