@@ -35,7 +35,7 @@ demo: build $(PLUGIN)  ## Fine-tune distilgpt2 on 2 replicas of PLATFORM. ARGS g
 test: test-cpp test-python  ## Run all the tests
 
 test-python: build .venv/test $(PLUGIN)  ## Run the Python tests on PLATFORM. ARGS go to pytest
-	PJRT_DEVICE=$(PLATFORM) pytest $(if $(PLUGIN),,-n 2 --dist loadfile) $(ARGS)
+	PJRT_DEVICE=$(PLATFORM) pytest $(if $(PLUGIN),,-n 2 --dist loadfile --no-loadscope-reorder) $(ARGS)
 
 test-cpp: build/tests-configured build  ## Run the C++ tests, and the C++ example
 	$(CTEST) build

@@ -1,3 +1,4 @@
+import collections
 import os
 import shutil
 import tempfile
@@ -8,6 +9,9 @@ import torch
 from instep._base.native import core
 from instep._runtime import platforms
 from support import IS_CPU, compiling, skip_if_short_of_devices
+
+# Files run from the largest down, so that the workers end together. These have few, long tests.
+LONGEST = "processors", "axes", "check", "compilers"
 
 
 def pytest_configure(config):
@@ -27,6 +31,8 @@ def pytest_report_header():
 
 
 def pytest_collection_modifyitems(items):
+    sizes = collections.Counter(item.path for item in items)
+    items.sort(key=lambda x: (x.path.stem.removeprefix("test_") not in LONGEST, -sizes[x.path]))
     for item in items if not IS_CPU else ():
         if marker := item.get_closest_marker("cpu_only"):
             item.add_marker(

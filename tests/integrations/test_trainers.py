@@ -62,6 +62,7 @@ def test_what_a_script_saves_opens_without_instep(results, on_cpu, script, layou
         model = peft.PeftModel.from_pretrained(trainers.llama(), place / "model")
     else:
         build = {trainers.experts: trainers.mixtral, trainers.classifier: trainers.bert}
+        build[trainers.sft_of_a_mixture] = trainers.mixtral
         model = type(build.get(script, trainers.llama)()).from_pretrained(place / "model")
     assert_close(weights_of(model), dict(expected))
     if script is trainers.accelerator:

@@ -78,8 +78,6 @@ LAYOUTS = [(1, 2, None), (1, 4, None), (2, 2, None), (2, 2, "optimizer"), (2, 2,
 
 
 CASES = list(itertools.product(["gpt2", "llama", "bert"], LAYOUTS, [False, True]))
-# A third, with each family, each layout and both kinds of sequence in it.
-AS_SHIPPED = CASES[::3]
 
 
 def train_case(model, layout, by_sequence):
@@ -95,7 +93,7 @@ def model_for(family):
 @functools.cache
 def trained_on_processes(replicas):
     """With XLA's optimizer, as users run. One launch serves all the cases of its size."""
-    cases = [case for case in AS_SHIPPED if case[1][0] * case[1][1] == replicas]
+    cases = [case for case in CASES if case[1][0] * case[1][1] == replicas]
 
     def work():
         return {case: train_case(model_for(case[0]), *case[1:]) for case in cases}
@@ -104,15 +102,10 @@ def trained_on_processes(replicas):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_training_matches_one_device(launch, case):
-    family, layout, by_sequence = case
+def test_training_matches_one_device(case):
+    family, layout, _ = case
     model, replicas = model_for(family), layout[0] * layout[1]
-    if case in AS_SHIPPED:
-        history, weights, grown = trained_on_processes(replicas)[case]
-    else:
-        history, weights, grown = launch(train_case, model, layout, by_sequence, replicas=replicas)[
-            0
-        ]
+    history, weights, grown = trained_on_processes(replicas)[case]
     expected = train(model, batches(), torch.nn.utils.clip_grad_norm_)
     torch.testing.assert_close(history, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(weights, model.state_dict(), atol=1e-4, rtol=0)

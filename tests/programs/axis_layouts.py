@@ -21,11 +21,11 @@ import instep
 from instep._launch.spawning import spawn
 
 OPTIONS = "shard", "interleave", "sequence_parallel"
-# Each new axis, each pair with one of them, and three together.
+# Each new axis, each pair of axes, and three together.
 LAYOUTS = [
     "pipeline=2", "context=2", "expert=2", "pipeline=2 data=2", "pipeline=2 context=2",
     "pipeline=2 tensor=2", "pipeline=2 expert=2", "data=2 context=2", "context=2 tensor=2",
-    "data=2 expert=2", "expert=2 context=2", "expert=2 tensor=2",
+    "data=2 expert=2", "expert=2 context=2", "expert=2 tensor=2", "data=2 tensor=2",
     "pipeline=2 data=2 tensor=2 shard=parameters sequence_parallel=1",
     "data=2 context=2 tensor=2 shard=optimizer",
     "pipeline=2 data=2 expert=2 shard=parameters",
@@ -506,6 +506,9 @@ def refusals():
 if __name__ == "__main__":
     torch.set_num_threads(1)  # A pool of threads would not survive a fork.
     transformers.logging.set_verbosity_error()
+    for family in decoders.CONFIGS:
+        decoders.build(family)  # Which imports its code.
+    gc.freeze()  # In a fork, a collection would copy every page.
     cases = [layouts, variants, own_model, evaluation, checkpoints, pretrained, loaders, dropout]
     record(
         [
