@@ -128,7 +128,7 @@ def race_all(axes: list[str], rounds: int) -> list[Times]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--axes", nargs="+", choices=JOBS, default=list(JOBS), help="which to race")
-    parser.add_argument("--rounds", type=int, default=9, help="how often each is timed")
+    parser.add_argument("--rounds", type=int, default=5, help="how often each is timed")
     options = parser.parse_args()
     favour_peers()
     results = instep.launch(race_all, (options.axes, options.rounds), REPLICAS)[0]
