@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from instep._base.modules import modules_down_to
 from instep._checkpoint.frozen_base import is_adapter, loaded_layers
 from instep._checkpoint.objects import listed
 from instep._checkpoint.tensor_file import Location, PathLike, TensorFile
@@ -172,8 +173,8 @@ def _refuse_absent(model: nn.Module, absent: dict[Tensor, str], weights: PathLik
 
 def _rebuilt_buffer(model: nn.Module, name: str) -> Tensor | None:
     """Transformers computes the buffers that it does not save, such as rotary frequencies."""
-    *path, key = name.split(".")
-    lineage = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+    path, _, key = name.rpartition(".")
+    lineage = modules_down_to(model, path)
     module, owners = lineage[-1], [each for each in lineage if hasattr(type(each), "_init_weights")]
     if not owners or key not in module._non_persistent_buffers_set:
         return None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from instep._base.trees import leaves_of, move
+from instep._base.trees import move
 from instep._parallel.data.reducer import pausing, reductions_of
 from instep._parallel.micro_batches import Weighing, Weight, backward, cut, rows_of
 from instep._parallel.models import spreads_of
@@ -53,9 +53,8 @@ def forward_backward(
         return share
 
     reductions = reductions_of(parameters)
-    if pipeline:
-        if spread and spread.inputs is None and torch.is_grad_enabled():
-            spread.inputs = [x.detach() for x in leaves_of(batch) if type(x) is Tensor]
+    if spread and pipeline:
+        spread.note_inputs(batch)
         with pausing(reductions):
             pipeline.run(model, calls, finish)
         for reduction in reductions if torch.is_grad_enabled() else ():

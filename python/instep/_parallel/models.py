@@ -63,6 +63,11 @@ class Spread:
         if not isinstance(module, _BatchNorm):  # Those use the whole batch already.
             self._buffers += [(module._buffers, name) for name in _saved_buffers(module)]
 
+    def note_inputs(self, inputs: Any) -> None:
+        if self.inputs is None and torch.is_grad_enabled():
+            given = (x for x in leaves_of(inputs) if type(x) is Tensor)
+            self.inputs = [x.detach() for x in given if x.device.type == "xla"]
+
     def average_statistics(self) -> None:
         if not self._buffers or self.data.size == 1:
             return
@@ -145,9 +150,8 @@ def rejoin(module: nn.Module) -> None:
 def note_inputs(module: nn.Module, args: Any, kwargs: Any) -> None:
     """A forward pre-hook. They are kept in every step, so that all steps are one program."""
     spread = _by_mark.get(id(vars(module).get(MARK)))
-    if spread is not None and spread.inputs is None and torch.is_grad_enabled():
-        given = (x for x in leaves_of((args, kwargs)) if type(x) is Tensor)
-        spread.inputs = [x.detach() for x in given if x.device.type == "xla"]
+    if spread is not None:
+        spread.note_inputs((args, kwargs))
 
 
 def spreads() -> list[Spread]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from instep._base.modules import modules_down_to
 from instep._parallel.expert.mixture import TokenCount, padded_rows
 from instep._runtime.collectives import all_gather
 
@@ -31,9 +32,7 @@ class Balance:
                 continue
             owner.base_model.register_forward_hook(self._note)
             # PEFT calls `forward` itself, so only a hook further out may run.
-            parts = name.split(".") if name else []
-            for depth in range(len(parts) + 1):
-                caller = model.get_submodule(".".join(parts[:depth]))
+            for caller in modules_down_to(model, name):
                 caller.register_forward_hook(
                     functools.partial(self._replace, owner), with_kwargs=True
                 )

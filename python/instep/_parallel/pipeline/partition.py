@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from instep._base.modules import modules_down_to
 from instep._parallel.blocks import main_stack
 from instep._runtime.mesh import Group
 from instep._sharding.shard import is_bare
@@ -51,8 +52,7 @@ class Partition:
         # The last stage has the head too, so the earlier ones take what is left over.
         sizes = [base + (stage < extra) for stage in range(self.stage_count)]
         self.bounds = [0, *itertools.accumulate(sizes)]
-        parts = self._stack.split(".") if self._stack else []
-        self.ancestors = [model.get_submodule(".".join(parts[:i])) for i in range(len(parts) + 1)]
+        self.ancestors = modules_down_to(model, self._stack)
         self.slots = list(self._slots(model, {x for each in shared for x in each.modules()}))
 
     def rank_of(self, stage: int) -> int:

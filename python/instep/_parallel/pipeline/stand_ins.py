@@ -11,6 +11,7 @@ from torch import Tensor
 
 from instep._base.native import core
 from instep._base.trees import leaves_of
+from instep._parallel.lending import Loan
 from instep._parallel.pipeline.partition import EVERY_STAGE, Slot
 from instep._runtime import job
 from instep._sharding.layout import layout_or_whole
@@ -32,7 +33,7 @@ class StandIns:
     def __init__(self, slots: list[Slot]) -> None:
         self._slots = slots
 
-    def loans(self) -> list[tuple[dict[str, Tensor], str, Tensor]]:
+    def loans(self) -> list[Loan]:
         loans = []
         for number, slot in enumerate(self._slots, _BLOCK + 1):
             x = _stand_in(number, layout_or_whole(slot.tensor).whole_shape, slot.tensor.dtype)
