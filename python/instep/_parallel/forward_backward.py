@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from instep._base.trees import move
+from instep._parallel.backward import backward
 from instep._parallel.data.reducer import pausing, reductions_of
-from instep._parallel.micro_batches import Weighing, Weight, backward, cut, rows_of
+from instep._parallel.micro_batches import cut, rows_of
 from instep._parallel.models import spreads_of
 from instep._parallel.pipeline.pipeline import Arguments
+from instep._parallel.weighing import Weighing, Weight
 from instep._runtime import job
 from instep._runtime.collectives import all_reduce
 from instep._runtime.mesh import Group

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from instep._base.native import core
-from instep._parallel.micro_batches import backward
+from instep._parallel.backward import backward
 from instep._parallel.pipeline.links import Links
 from instep._parallel.pipeline.parcel import Description, take_apart
 from instep._parallel.pipeline.partition import Partition
