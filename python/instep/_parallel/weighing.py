@@ -113,7 +113,7 @@ class Weighing:
         self._micro_batches, self._group, self._given = micro_batches, group, given
         first = micro_batches[0]
         keys = tuple(first) if isinstance(first, Mapping) else len(tensors_in(first))
-        self._kind: Hashable = getattr(loss, "__code__", type(loss)), keys
+        self._kind: Any = getattr(loss, "__code__", type(loss)), keys
         self._found = _found.setdefault(model, {})
         self._weights: list[Tensor | float] = []
         self._shares: list[Tensor] = []
