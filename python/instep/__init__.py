@@ -5,6 +5,7 @@ from instep._base.native import VERSION as __version__  # noqa: N811
 from instep._checkpoint import full_state_dict, load, save
 from instep._data.loader import epoch_hooks as _epoch_hooks
 from instep._data.loader import loader
+from instep._launch import spawning as _spawning
 from instep._launch.function import launch
 from instep._launch.outcome import ReplicaError
 from instep._parallel import drift as _drift
@@ -17,6 +18,7 @@ from instep._patches import table as _table
 from instep._patches.imports import after_import as _after_import
 from instep._patches.shards import keep_dynamo_away as _keep_dynamo_from_shards
 from instep._runtime import attention_sharding as _attention_sharding
+from instep._runtime import job as _job
 from instep._runtime import registration as _registration
 from instep._runtime import slurm as _slurm
 from instep._runtime.collectives import (
@@ -70,6 +72,7 @@ __all__ = [
 ]
 
 _slurm.adopt_job()
+_job.enter_spmd = _spawning.use_spmd
 _registration.install()
 _layers.install()
 _optimizer_hooks.install()

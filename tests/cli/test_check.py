@@ -317,7 +317,8 @@ def test_a_script_that_a_placeholder_ends_early_is_told_so(tmp_path):
 def test_the_op_that_does_not_compile_is_named_and_a_dead_compiler_is_replaced(tmp_path, machine):
     source = '''
         from instep._cli.check.compiler import Compiler
-        from instep._cli.check.machines import Gpus, Tpus
+        from instep._cli.check.findings import Piece
+from instep._cli.check.machines import Gpus, Tpus
 
         TEXT = """module @step {
         func.func private @aten__neg_1(%x: T) -> T {
@@ -342,15 +343,15 @@ def test_the_op_that_does_not_compile_is_named_and_a_dead_compiler_is_replaced(t
             return TEXT.replace("T", f"tensor<{size}x{size}xf32>").replace("OP", op)
 
         with Compiler(MACHINE) as compiler:
-            refusal = compiler.compile(text("concatenate %x, %x, dim = 0"), 0)
+            refusal = compiler.compile(Piece(text("concatenate %x, %x, dim = 0"), 0, 0, []))
             assert (refusal.op, refusal.line) == ("aten::mm", "train.py:5"), refusal
             assert "concatenate" in refusal.message
             compiler._process.kill()
             compiler._process.join()
-            cost = compiler.compile(text("dot %x, %x"), 0)
+            cost = compiler.compile(Piece(text("dot %x, %x"), 0, 0, []))
             assert cost.arguments == cost.outputs == 4 * 128**2, cost
             if compiler.slice.platform == "tpu":
-                overflow = compiler.compile(text("dot %x, %x", 49152), 0)
+                overflow = compiler.compile(Piece(text("dot %x, %x", 49152), 0, 0, []))
                 assert 18 << 30 <= overflow.needed < 28 << 30, overflow
     '''.replace("MACHINE", machine)
     (offline if "Tpus" in machine else Job)(

@@ -57,6 +57,11 @@ def check_job(
     """Returns the number of replicas, and their platform."""
     platform = platforms.choose(request)
     core.timeout()
+    if job.is_driving():
+        raise RuntimeError(
+            "In SPMD mode one process drives all the devices, so it starts no replicas. Call the "
+            "function itself."
+        )
     if job.world_size() > 1 or os.environ.get(processes.ROLE) == "function":
         raise RuntimeError(
             "This is already a replica, so it cannot launch more. Run a script that calls "

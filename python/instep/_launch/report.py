@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from instep._base.native import core
+from instep._launch import traffic
 from instep._runtime import job
 
 _MOST_CAUSES = 10
@@ -26,12 +27,29 @@ class Summary:
     fallbacks: dict[str, int]
     # How many steps were cut for each difference between replicas. Replica 0 keeps them.
     differences: dict[str, int]
+    # Under SPMD, what the partitioner made of each program.
+    partitioned: list[dict[str, Any]]
 
     @staticmethod
     def take() -> "Summary":
         return Summary(
-            core.metrics(), core.compilation_causes(), core.fallback_lines(), core.differences()
+            core.metrics(),
+            core.compilation_causes(),
+            core.fallback_lines(),
+            core.differences(),
+            core.describe_partitioning(),
         )
+
+    def partitioner_lines(self) -> Iterator[str]:
+        for program in self.partitioned:
+            facts = {
+                "collectives": traffic.summed(program["collectives"]),
+                "whole_arrays": traffic.whole_arrays(program["whole_arrays"]),
+            }
+            if lines := list(traffic.lines_of(facts)):
+                runs = f"{program['runs']} run{'s' * (program['runs'] != 1)}"
+                yield f"partitioned program that ends at {program['line']}, {runs}, each with:"
+                yield from (f"  {line}" for line in lines)
 
     def cause_lines(self) -> list[str]:
         causes = sorted(self.causes, key=lambda cause: (-cause[0], cause[1:]))
@@ -60,6 +78,7 @@ class Summary:
             f"fallbacks: {sum(counts['fallbacks'].values())}",
             *(f"  {count} of {op}" for op, count in self.fallbacks.items()),
             *(f"steps cut: {count}, as {what}" for what, count in self.differences.items()),
+            *self.partitioner_lines(),
             "time: " + ", ".join(f"{name} {seconds:.2f} s" for name, seconds in times.items()),
             f"peak memory: {counts['peak_memory_bytes'] / 2**20:.1f} MiB",
         ]

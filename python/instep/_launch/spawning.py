@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from instep._base.native import core
 from instep._base.pickling import pack, unpack
 from instep._launch import forks, processes, replica
 from instep._launch.function import check_job
@@ -24,8 +25,12 @@ _DEVICE_COUNT = "CPU_NUM_DEVICES"
 
 def granted_replicas() -> int | None:
     """How many replicas this host is given, by a launcher, its hardware or CPU_NUM_DEVICES."""
-    if job.world_size() > 1:
-        return job.local_size()
+    if job.spmd_devices():
+        return None
+    return job.local_size() if job.world_size() > 1 else devices_of_host()
+
+
+def devices_of_host() -> int | None:
     if not platforms.is_settled() and (count := platforms.choose().device_count()):
         return count
     text = os.environ.get(_DEVICE_COUNT)
@@ -36,8 +41,15 @@ def granted_replicas() -> int | None:
 
 def keep_first_copy() -> None:
     """Ends the copies of a script under `instep run`, but for the first, which gets their cores."""
-    if os.environ.get(processes.ROLE) != "script" or job.world_size() == 1 or rehearsal.director:
-        return
+    if is_a_copy() and not rehearsal.director:
+        end_other_copies()
+
+
+def is_a_copy() -> bool:
+    return os.environ.get(processes.ROLE) == "script" and job.world_size() > 1
+
+
+def end_other_copies() -> None:
     if job.ordinal() != 0:
         job.leave()
         # An exception would run the script's handlers, which may remove what the first copy needs.
@@ -47,6 +59,34 @@ def keep_first_copy() -> None:
     os.environ[_DEVICE_COUNT] = str(job.world_size())
     job.go_on_alone()
     os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+
+
+def use_spmd() -> None:
+    """Turns SPMD mode on, with the devices that would otherwise each have been a replica's."""
+    if job.is_driving():
+        return
+    has_started = core.metrics()["lowerings"] if rehearsal.director else core.is_started()
+    if has_started or job.is_thread_replica():
+        raise RuntimeError(
+            "SPMD mode must be turned on before the first use of the device, and not in a thread "
+            "that is a replica. Call torch_xla.runtime.use_spmd() at the top of the script."
+        )
+    if rehearsal.director:
+        job.drive(rehearsal.director.become_only_host())
+        return
+    if is_a_copy():
+        end_other_copies()
+    if job.world_size() == 1:
+        job.drive(devices_of_host() or 1)
+    elif platforms.joins_processes(platforms.choose().name):
+        # A host that has a process for each device shares them out.
+        job.drive((devices_of_host() or 1) if job.local_size() == 1 else 1)
+    else:
+        raise RuntimeError(
+            f"SPMD mode cannot span this job's {job.world_size()} processes, since the CPU's plugin "
+            "cannot reach another process. Run one, with `instep run --replicas N`, or use "
+            "instep.parallelize."
+        )
 
 
 def spawn(work: Callable[[], T], count: int, start_method: str) -> list[T]:

@@ -6,6 +6,7 @@ import functools
 import os
 import socket
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,10 +26,15 @@ _member: int | None = None
 _place: platforms.Place | None = None
 # Whether one of Instep's launchers started this process, whose accelerator is then the device.
 is_launched = False
+# In SPMD mode, how many devices this process drives.
+_spmd_devices = 0
+# Turns that mode on, for a script that asks by XLA_USE_SPMD. The launcher's layer supplies it.
+enter_spmd: Callable[[], None]
 
 
 def device() -> torch.device:
     """This replica's device."""
+    spmd_devices()
     ensure_joined()
     return torch.device("xla", core.current_index())
 
@@ -57,6 +63,24 @@ def local_size() -> int:
 
 def host_index() -> int:
     return int(os.environ.get("GROUP_RANK", 0))
+
+
+def spmd_devices() -> int:
+    """How many this process drives in SPMD mode. Zero in any other."""
+    if not _spmd_devices and os.environ.get("XLA_USE_SPMD", "").lower() in ("1", "true"):
+        enter_spmd()
+    return _spmd_devices
+
+
+def is_driving() -> bool:
+    """Like `spmd_devices`, but it leaves XLA_USE_SPMD unanswered."""
+    return _spmd_devices > 0
+
+
+def drive(devices: int) -> None:
+    """Before the device starts."""
+    global _spmd_devices
+    _spmd_devices = devices
 
 
 def sync(wait: bool = False) -> None:
@@ -100,10 +124,11 @@ def ensure_joined() -> None:
 
 def prepare_platform() -> core.Platform:
     """The core asks at the first use of this process's device."""
+    devices = spmd_devices()
     platform = platforms.choose()
     if platforms.joins_processes(platform.name):
         ensure_joined()
-    return platform.prepare(_place if _member == os.getpid() else None)
+    return platform.prepare(_place if _member == os.getpid() else None, devices)
 
 
 def join(store: dist.Store, rank: int, size: int) -> None:

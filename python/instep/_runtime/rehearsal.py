@@ -12,6 +12,9 @@ class Director(Protocol):
     def become_replica(self, work: Callable[[], Any], count: int | None) -> NoReturn:
         """In place of a launch of `count` replicas."""
 
+    def become_only_host(self) -> int:
+        """For SPMD mode. It ends all replicas but the first, and returns the slice's size."""
+
     def new_store(self) -> dist.Store:
         """In place of one that would open a socket."""
 

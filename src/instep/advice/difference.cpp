@@ -42,12 +42,17 @@ std::optional<Difference> in_types(std::string_view role, const std::vector<hlo:
   return found;
 }
 
-Difference in_calls(const graph::Fragment& now, const graph::Fragment& before) {
+Difference in_calls(const graph::Fragment& now, const graph::Fragment& before,
+                    bool is_partitioned) {
   if (now.op != before.op) {
     return {.description = text(now.op, " runs where ", before.op, " did"), .cure = kRepeatTheOps};
   }
   std::optional found = in_types("input", array_parameters(now), array_parameters(before));
   if (!found) found = in_types("result", now.results, before.results);
+  if (!found && is_partitioned) {
+    found = {.description = "another sharding, or another constant",
+             .cure = "mark the same tensors in the same way in every step"};
+  }
   if (!found) {
     found = {.description = "another dimension, bound, stride or like constant",
              .cure = "keep it to a few values, or pass it in a tensor"};
@@ -119,7 +124,7 @@ Difference difference(const graph::Program& now, const graph::Program& before) {
                    .cure = "use fewer shapes, so that the programs stay in memory"};
   if (call != now.calls.end() && earlier_call != before.calls.end()) {
     culprit = same_calls;
-    found = in_calls(**call, **earlier_call);
+    found = in_calls(**call, **earlier_call, now.is_divided());
   } else if (now.calls.size() != before.calls.size()) {
     if (call != now.calls.end()) culprit = same_calls;
     found = {.description = text("a step of ", now.calls.size(), " ops, was ", before.calls.size()),
@@ -128,6 +133,8 @@ Difference difference(const graph::Program& now, const graph::Program& before) {
     culprit = rewired;
     found = {.description = text(now.calls[*rewired]->op, " takes other tensors than it did"),
              .cure = kRepeatTheOps};
+  } else if (now.shardings != before.shardings) {
+    found = {.description = "an input has another sharding", .cure = "mark it"};
   } else if (const auto held = first_with_other_holders(now, before)) {
     culprit = held;
     found = {.description = text("other tensors are still held around ", now.calls[*held]->op),

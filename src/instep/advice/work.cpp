@@ -42,6 +42,20 @@ bool ends_fusion(const graph::Fragment& call) {
          });
 }
 
+// Under SPMD, a call is taken to be divided as finely as any of its arrays.
+double share_of(const graph::Program& program, const graph::Flow& flow, size_t call) {
+  int64_t parts = 1;
+  const auto note = [&](int array) {
+    const hlo::Sharding& sharding = *program.shardings[array];
+    if (!sharding.is_manual()) parts = std::max(parts, sharding.part_count());
+  };
+  if (program.shardings.empty()) return 1;
+  std::ranges::for_each(flow.operands(call), note);
+  for (int array = flow.first_result[call]; array < flow.first_result[call + 1]; ++array)
+    note(array);
+  return 1 / static_cast<double>(parts);
+}
+
 }  // namespace
 
 Work::Work(const graph::Program& program) {
@@ -54,7 +68,8 @@ Work::Work(const graph::Program& program) {
   std::vector<Array> arrays(flow.types.size());
   for (size_t call = 0; call < program.calls.size(); ++call) {
     const graph::Fragment& fragment = *program.calls[call];
-    const bool multiplies = add_products(fragment.function, fragment.function.body, 1, *this);
+    const bool multiplies = add_products(fragment.function, fragment.function.body,
+                                         share_of(program, flow, call), *this);
     for (const int operand : flow.operands(call)) {
       arrays[operand].is_stored |= multiplies || fragment.has_effect;
       arrays[operand].has_fused_reader |= !multiplies;
@@ -70,7 +85,7 @@ Work::Work(const graph::Program& program) {
     if (!is_input && !arrays[i].is_stored) continue;
     const int passes =
         int{!is_input && !arrays[i].is_from_product} + int{arrays[i].has_fused_reader};
-    traffic_bytes += static_cast<double>(passes * flow.types[i]->bytes());
+    traffic_bytes += static_cast<double>(passes * flow.bytes[i]);
   }
 }
 

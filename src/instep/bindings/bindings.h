@@ -3,6 +3,8 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "instep/target/target.h"
+
 namespace instep::bindings {
 
 // For a function that may wait, or record: it releases the interpreter's lock, and turns PyTorch's
@@ -19,6 +21,10 @@ void install_python_host(std::vector<std::string> libraries, pybind11::function 
 // The replicas that are there in this process's rehearsal. Empty outside one.
 std::vector<int>& rehearsal_cast();
 
+// The sizes and descriptions of advice::large_whole_arrays. Empty on one device.
+std::vector<std::pair<int64_t, std::string>> describe_whole_arrays(const graph::Program& program,
+                                                                   const target::Target& target);
+
 void bind_device(pybind11::module_& module);
 void bind_platforms(pybind11::module_& module);
 void bind_blocks(pybind11::module_& module);
@@ -27,6 +33,7 @@ void bind_collectives(pybind11::module_& module);
 void bind_tensor_parallelism(pybind11::module_& module);
 void bind_context_parallelism(pybind11::module_& module);
 void bind_sharded_state(pybind11::module_& module);
+void bind_spmd(pybind11::module_& module);
 void bind_topology(pybind11::module_& module);
 void bind_rehearsal(pybind11::module_& module);
 

@@ -13,6 +13,7 @@ PYBIND11_MODULE(_C, module) {
   instep::bindings::bind_tensor_parallelism(module);
   instep::bindings::bind_context_parallelism(module);
   instep::bindings::bind_sharded_state(module);
+  instep::bindings::bind_spmd(module);
   instep::bindings::bind_topology(module);
   instep::bindings::bind_rehearsal(module);
 }

@@ -52,8 +52,10 @@ py::object describe_client() {
 
 void bind_platforms(py::module_& module) {
   py::class_<runtime::Platform>(module, "Platform")
-      .def(py::init([](std::string path, pjrt::ClientOptions options) {
-        return runtime::Platform{.plugin_path = std::move(path), .options = std::move(options)};
+      .def(py::init([](std::string path, pjrt::ClientOptions options, int spmd_devices) {
+        return runtime::Platform{.plugin_path = std::move(path),
+                                 .options = std::move(options),
+                                 .spmd_devices = spmd_devices};
       }))
       .def("span_processes", span_processes);
   module.def("initialize",

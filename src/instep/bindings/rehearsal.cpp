@@ -1,12 +1,15 @@
 #include "instep/runtime/rehearsal.h"
 
 #include <algorithm>
+#include <numeric>
 #include <ranges>
 
 #include "instep/advice/advisor.h"
+#include "instep/advice/partitioning.h"
 #include "instep/advice/work.h"
 #include "instep/bindings/bindings.h"
 #include "instep/device/device.h"
+#include "instep/graph/flow.h"
 
 namespace instep::bindings {
 namespace {
@@ -38,18 +41,20 @@ int64_t bytes_moved(const graph::Fragment& meeting) {
 }
 
 int64_t input_bytes(const graph::Program& program) {
-  int64_t bytes = 0;
-  for (const hlo::Type& type : program.inputs) bytes += type.bytes();
-  return bytes;
+  const graph::Flow flow(program);
+  return std::reduce(flow.bytes.begin(), flow.bytes.begin() + std::ssize(program.inputs));
 }
 
-// What a real run would compile. With each goes what the pieces before it have left on the device.
+// What a real run would compile, as findings.Piece has it.
 py::list describe_pieces(const graph::Program& program, const target::Target& target) {
   py::list pieces;
   int64_t held = 0;
   const auto add = [&](const graph::Program& piece) {
-    pieces.append(
-        py::make_tuple(target.print(piece, /*with_lines=*/true), piece.party().size(), held));
+    std::vector<std::string> places;
+    for (size_t i = 0; target.is_partitioned() && i < piece.calls.size(); ++i)
+      places.push_back(advice::place_of(piece, i));
+    pieces.append(py::make_tuple(target.print(piece, /*with_lines=*/true), piece.party().size(),
+                                 held, places));
   };
   const std::vector<size_t> cuts = target.cuts(program);
   if (cuts.empty()) {
@@ -83,7 +88,8 @@ py::dict describe_record(const runtime::Rehearsal::Record& record) {
       "other_bytes"_a = record.other_bytes,
       "flops"_a = py::dict("narrow"_a = work.narrow_flops, "medium"_a = fastest, "high"_a = high,
                            "highest"_a = highest, "double"_a = work.double_flops),
-      "traffic_bytes"_a = work.traffic_bytes, "collectives"_a = collectives);
+      "traffic_bytes"_a = work.traffic_bytes, "collectives"_a = collectives,
+      "whole_arrays"_a = describe_whole_arrays(program, runtime::Rehearsal::current()->target()));
 }
 
 py::dict describe_rehearsal() {
@@ -107,6 +113,10 @@ std::vector<int>& rehearsal_cast() {
 
 void bind_rehearsal(py::module_& module) {
   module.def("rehearse", torch::wrap_pybind_function(rehearse));
+  module.def("rehearse_spmd", torch::wrap_pybind_function([](int devices) {
+               runtime::Rehearsal::current()->play_spmd(devices);
+               rehearsal_cast() = {0};
+             }));
   module.def("rehearsal", torch::wrap_pybind_function(describe_rehearsal));
 }
 

@@ -22,12 +22,19 @@ Topology describe_devices(const std::string& library, const std::string& name,
 }
 
 auto compile(const Topology& topology, const std::string& platform, std::string stablehlo,
-             int party_size, decltype(pjrt::CompileOptions::flags) flags) {
+             int party_size, bool is_partitioned, decltype(pjrt::CompileOptions::flags) flags) {
+  const target::Target& target = target::of_accelerator(platform);
   pjrt::CompileOptions options =
-      target::of_accelerator(platform).compile_options(party_size > 0, std::max(party_size, 1));
+      is_partitioned ? target.partitioner_options(
+                           hlo::dim_range(0, static_cast<int64_t>(topology.device_count())))
+                     : target.compile_options(party_size > 0, std::max(party_size, 1));
   options.flags.merge(flags);
   const pjrt::Cost cost = topology.compile(std::move(stablehlo), options);
-  return std::tuple(cost.arguments, cost.outputs, cost.donated, cost.temporaries, cost.code);
+  std::vector<std::tuple<std::string, int64_t, int64_t, std::optional<size_t>>> collectives;
+  for (const auto& [kind, group_size, bytes, origin] : cost.collectives)
+    collectives.emplace_back(kind, group_size, bytes, graph::call_at(origin));
+  return std::tuple(cost.arguments, cost.outputs, cost.donated, cost.temporaries, cost.code,
+                    collectives);
 }
 
 }  // namespace

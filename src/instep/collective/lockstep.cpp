@@ -16,6 +16,7 @@ constexpr size_t kDifferencesKept = 1024;
 struct Ballot {
   uint64_t digest;
   uint64_t call_count;
+  uint64_t origin;
   bool is_lone;
   bool is_built;
   bool is_sure;
@@ -31,6 +32,9 @@ class Poll {
       const auto& meeting = program.calls[i]->meeting;
       if (meeting) std::tie(description_, line_) = std::tie(meeting->description, program.lines[i]);
     }
+    if (!description_.empty()) return;
+    description_ = "a step of all hosts' devices";
+    line_ = program.line_near(program.calls.size() - 1);
   }
 
   const Group& party() const { return party_; }
@@ -97,13 +101,23 @@ Lockstep::Admission Lockstep::admit(const graph::Step& step, const std::function
   // Threads must also hold the very same executable.
   const uint64_t digest =
       replica_.shares_client() ? reinterpret_cast<uint64_t>(step.compiled.get()) : program.digest();
-  const Ballot own{digest, program.calls.size(), graph::is_lone_meeting(program),
-                   step.is_interpreted || step.compiled->is_built(), step.is_sure};
+  const Ballot own{digest,
+                   program.calls.size(),
+                   step.origin,
+                   graph::is_lone_meeting(program),
+                   step.is_interpreted || step.compiled->is_built(),
+                   step.is_sure};
   std::vector<Ballot> ballots;
   while (true) {
     const runtime::Timeline::Span span = executor.time_collective("comparing programs");
     ballots = poll.gather(std::vector{own});
     if (std::ranges::count(ballots, digest, &Ballot::digest) == std::ssize(ballots)) break;
+    if (!program.hosts.empty()) {
+      replica_.peers().raise(text(
+          "The hosts run different programs: ", find_difference(poll, program, ballots),
+          ". In SPMD mode, all must make the same ops and reads of sharded tensors. Read on every "
+          "host, and let only the printing differ."));
+    }
     const auto lone = std::ranges::count(ballots, true, &Ballot::is_lone);
     if (lone == std::ssize(ballots)) {
       replica_.peers().raise(text("The replicas made different programs of ", poll.description(),
@@ -119,6 +133,13 @@ Lockstep::Admission Lockstep::admit(const graph::Step& step, const std::function
     }
     // A lone collective waits here until the others have come to theirs.
     if (!own.is_lone) return Admission::kRefused;
+  }
+  if (std::ranges::count(ballots, own.origin, &Ballot::origin) != std::ssize(ballots)) {
+    replica_.peers().raise(text(
+        "The hosts gave the step that ends at ", *poll.line(),
+        " different numbers, seeds or unsharded tensors, where each must have the same. Seed them "
+        "alike before the model is made. For a batch of each host's own, give the loader a "
+        "ShardingSpec with minibatch=True."));
   }
   if (!std::ranges::all_of(ballots, &Ballot::is_built)) {
     // Nobody enters the device while a peer's compilation may yet fail.

@@ -154,6 +154,9 @@ Tensors record(const Collective& collective, const Tensors& inputs, const Replic
       "int rank, int replica, int line, Device device) -> Tensor[]"));
   static auto* op = new device::Op(lowering_of(lower_collective));
   device::Device& device = replica.device();
+  TORCH_CHECK(!device.target().is_partitioned(), collective.name,
+              " takes no device tensors in SPMD mode, where each stands for the whole on all "
+              "hosts. To combine what the hosts have, pass CPU tensors.");
   const bool is_native = replica.shares_client() || !device.target().calls_transport;
   const bool is_in_lockstep = !collective.party.empty();
   stands_apart |= is_in_lockstep && collective.party != replica.team();

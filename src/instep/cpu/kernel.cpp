@@ -9,6 +9,15 @@ namespace instep::cpu {
 
 using interpreter::borrow;
 
+namespace {
+
+at::Tensor tensor_of(const Buffer& buffer) {
+  return borrow(buffer.data, lower::scalar_type_of(buffer.dtype),
+                at::IntArrayRef(buffer.shape.data(), buffer.shape.size()));
+}
+
+}  // namespace
+
 Kernel::Kernel(const Invocation& invocation) : call(invocation) {
   size_t next_operand = 0;
   for (auto views = call.array(hlo::KernelView::kAttribute); !views.empty();) {
@@ -17,18 +26,17 @@ Kernel::Kernel(const Invocation& invocation) : call(invocation) {
     if (!view) continue;
     const Buffer& buffer = call.operand(next_operand++);
     const c10::ScalarType dtype = lower::scalar_type_of(buffer.dtype);
-    input = borrow(static_cast<char*>(buffer.data) + view->offset * c10::elementSize(dtype), dtype,
-                   at::IntArrayRef(view->sizes.data(), view->sizes.size()),
-                   at::IntArrayRef(view->strides.data(), view->strides.size()));
+    const at::IntArrayRef strides(view->strides.data(), view->strides.size());
+    input = view->offset == hlo::KernelView::kPermutedBuffer
+                ? tensor_of(buffer).permute(strides)
+                : borrow(static_cast<char*>(buffer.data) + view->offset * c10::elementSize(dtype),
+                         dtype, at::IntArrayRef(view->sizes.data(), view->sizes.size()), strides);
   }
   // Where in memory each dimension of a result is.
   const at::IntArrayRef places = list("places");
   for (size_t i = 0; i < call.result_count(); ++i) {
-    const Buffer& buffer = call.result(i);
-    const auto sizes = buffer.shape;
-    outputs.push_back(borrow(buffer.data, lower::scalar_type_of(buffer.dtype),
-                             at::IntArrayRef(sizes.data(), sizes.size())));
-    if (!places.empty() && sizes.size() == places.size()) outputs[i] = outputs[i].permute(places);
+    at::Tensor& output = outputs.emplace_back(tensor_of(call.result(i)));
+    if (!places.empty() && output.dim() == std::ssize(places)) output = output.permute(places);
   }
 }
 

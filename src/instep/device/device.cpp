@@ -7,7 +7,7 @@
 #include "instep/advice/advisor.h"
 #include "instep/device/registration.h"
 #include "instep/pjrt/plugin_heap.h"
-#include "instep/runtime/plugin_engine.h"
+#include "instep/runtime/spmd_engine.h"
 
 namespace instep::device {
 namespace {
@@ -70,7 +70,11 @@ Device& Device::at(c10::DeviceIndex index) {
   const runtime::Platform platform = chosen_platform();
   const std::scoped_lock lock(table().mutex);
   if (!table().devices[0]) {
-    table().devices[0] = new Device(0, std::make_shared<runtime::PluginEngine>(platform, 1), 0);
+    table().devices[0] =
+        new Device(0,
+                   platform.spmd_devices > 0 ? std::make_shared<runtime::SpmdEngine>(platform)
+                                             : std::make_shared<runtime::PluginEngine>(platform, 1),
+                   0);
   }
   return *table().devices[0];
 }

@@ -205,9 +205,12 @@ Op::Result Op::record(const c10::FunctionSchema& schema, torch::jit::Stack& stac
     return record(schema, stack, line);
   }
   advice::Advisor& advisor = device.executor().advisor();
-  // All ops of a backward pass have the same line, which would explain nothing.
+  // All ops of a backward pass have the same line, which explains only the partitioner's
+  // collectives.
   const auto has_use_for_line = [&] {
-    return needs_line_ || advice::is_dumping() || (advisor.wants_lines() && !is_in_backward());
+    return needs_line_ || advice::is_dumping() ||
+           (advisor.wants_lines() &&
+            (!is_in_backward() || device.executor().engine().target().is_partitioned()));
   };
   if (!line && has_use_for_line()) line = host().user_line();
 

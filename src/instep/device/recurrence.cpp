@@ -15,6 +15,7 @@
 #include <torch/library.h>
 
 #include "instep/base/cell.h"
+#include "instep/device/device.h"
 #include "instep/device/fused.h"
 #include "instep/device/storage.h"
 
@@ -132,7 +133,10 @@ struct Network {
                     : i % stride() == 1 ? sizes.equals({gates, width})
                                         : sizes.equals({gates});
     }
-    return has_shapes && suits_tuned_kernels(x) && std::ranges::all_of(all, fits);
+    // The kernel's rows mix samples and time, so SPMD could not divide them.
+    return has_shapes && suits_tuned_kernels(x) &&
+           !Device::at(x.device().index()).target().is_partitioned() &&
+           std::ranges::all_of(all, fits);
   }
 
   // The outputs, and then the last states.

@@ -5,6 +5,8 @@
 #include <ATen/EmptyTensor.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "instep/graph/marks.h"
+
 namespace instep::device {
 namespace {
 
@@ -71,11 +73,43 @@ const graph::ValuePtr& Storage::value() {
   if (!value_ && host_) {
     value_ = device_->executor().upload(host_type_, host_.data());
     if (is_replicated) value_->lineage = graph::kCommonLineage;
+    if (mark_.sharding)
+      device_->executor().engine().divide(*value_->outcome, mark_.type, mark_.sharding);
   }
   return value_;
 }
 
+bool Storage::keeps_mark(const hlo::Type& type) {
+  if (mark_.sharding && (type.dtype != mark_.type.dtype || type.bytes() != mark_.type.bytes()))
+    mark_ = {};
+  return mark_.sharding != nullptr;
+}
+
+graph::ValuePtr Storage::as_marked(graph::ValuePtr value, graph::Trace& trace, Line line) {
+  if (!value || !keeps_mark(value->type)) return value;
+  graph::Outcome* const outcome = value->outcome.get();
+  const bool is_own_upload =
+      outcome && !outcome->sharding && !outcome->failed && value.use_count() == 1;
+  if (is_own_upload)
+    device_->executor().engine().divide(*outcome, value->type = mark_.type, mark_.sharding);
+  if (outcome && outcome->sharding == mark_.sharding && value->type == mark_.type) return value;
+  return graph::marked(trace, value, mark_.type, mark_.sharding, line);
+}
+
+void Storage::set_mark(Mark mark, graph::Trace& trace, Line line) {
+  if (mark.sharding == mark_.sharding && mark.type == mark_.type) return;
+  mark_ = std::move(mark);
+  if (!mark_.sharding) return;
+  if (!host_) {
+    value_ = as_marked(std::move(value_), trace, line);
+  } else if (keeps_mark(host_type_)) {
+    host_type_ = mark_.type;
+    value_ = nullptr;
+  }
+}
+
 void Storage::set_value(graph::ValuePtr value, graph::Trace& trace, c10::Storage indices) {
+  if (mark_.sharding) value = as_marked(std::move(value), trace);
   if (value_ && value) trace.overwrite(value_, value);
   value_ = std::move(value);
   if (value_ && is_replicated) value_->lineage = graph::kCommonLineage;
@@ -87,7 +121,7 @@ void Storage::set_value(graph::ValuePtr value, graph::Trace& trace, c10::Storage
 void Storage::set_host(c10::Storage host, hlo::Type type) {
   value_ = nullptr;
   host_ = std::move(host);
-  host_type_ = std::move(type);
+  host_type_ = keeps_mark(type) ? mark_.type : std::move(type);
   indices_ = {};
   written_ = tick();
 }

@@ -12,6 +12,13 @@ namespace instep::device {
 // device's recording lock guards it.
 class Storage {
  public:
+  // Under SPMD, how its content is divided, whatever is written to it.
+  struct Mark {
+    hlo::Type type;
+    // Null if there is none.
+    const hlo::Sharding* sharding = nullptr;
+  };
+
   // Lives until `release`.
   static Storage* make(Device& device, int64_t bytes);
   void release();
@@ -44,6 +51,9 @@ class Storage {
   // Takes the content of a storage that is not larger.
   void share(Storage& source, graph::Trace& trace);
 
+  const Mark& mark() const { return mark_; }
+  void set_mark(Mark mark, graph::Trace& trace, Line line = nullptr);
+
   const std::shared_ptr<const Part>& part() const { return part_; }
   // These two take the lock themselves.
   void set_part(std::shared_ptr<const Part> part);
@@ -58,6 +68,10 @@ class Storage {
   bool was_shrunk = false;
 
  private:
+  // Drops the mark if content of this type cannot have it. Returns whether there still is one.
+  bool keeps_mark(const hlo::Type& type);
+  graph::ValuePtr as_marked(graph::ValuePtr value, graph::Trace& trace, Line line = nullptr);
+
   std::shared_ptr<Storage> self_;
   Device* device_;
   int64_t bytes_;
@@ -69,6 +83,7 @@ class Storage {
   hlo::Type host_type_;
   c10::Storage indices_;
   std::shared_ptr<const Part> part_;
+  Mark mark_;
 };
 
 // If it holds a part, these join it, which cannot be done under the recording lock.

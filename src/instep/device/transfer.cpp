@@ -77,6 +77,11 @@ void read(Storage& storage, int64_t offset, std::span<std::byte> destination) {
     if (!host) value = storage.value();
     if (storage.content()) held = storage.content()->bytes();
   }
+  TORCH_CHECK(!value || value->lineage.stand_in < 0,
+              "This value follows from a weight or a block that another stage of the pipeline has, "
+              "so it cannot be read here, or given to an op that runs on the CPU. Keep it on the "
+              "device, as torch.where does, or give that weight's module the style "
+              "\"every_stage\" in parallelize's plan.");
   const auto known =
       destination.first(std::clamp<int64_t>(held - offset, 0, std::ssize(destination)));
   std::ranges::fill(destination.subspan(known.size()), std::byte{0});

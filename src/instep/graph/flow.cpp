@@ -16,6 +16,9 @@ Flow::Flow(const Program& program)
     for (const int array : operands(call)) last_reader[array] = call;
   }
   for (int i = 0; i < std::ssize(program.outputs); ++i) output[program.outputs[i].array] = i;
+  for (size_t i = 0; i < types.size(); ++i)
+    bytes.push_back(types[i]->bytes() /
+                    (program.shardings.empty() ? 1 : program.shardings[i]->part_count()));
 }
 
 }  // namespace instep::graph

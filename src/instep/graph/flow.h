@@ -21,6 +21,8 @@ struct Flow {
   std::vector<int> first_result;
   // For each array. The last two are -1 where there is none.
   std::vector<const hlo::Type*> types;
+  // On one device.
+  std::vector<int64_t> bytes;
   std::vector<int> last_reader;
   std::vector<int> output;
 };

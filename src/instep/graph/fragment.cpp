@@ -24,6 +24,10 @@ FragmentPtr intern(Fragment fragment) {
   }
   for (const Check& check : fragment.checks) identity += check.complaint;
   if (fragment.meeting) identity += fragment.meeting->description;
+  if (const auto& [sharding, kind, mesh] = fragment.mark; sharding) {
+    identity += text(sharding->digest(), static_cast<int>(kind), mesh ? mesh->syntax : "",
+                     fragment.results[0]);
+  }
   fragment.digest = stable_hash(fragment.meeting ? fragment.meeting->description : identity);
 
   const std::scoped_lock lock(mutex);

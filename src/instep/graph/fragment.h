@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "instep/hlo/function.h"
+#include "instep/hlo/sharding.h"
 
 namespace instep::interpreter {
 struct Routine;
@@ -52,6 +53,17 @@ struct Meeting {
   std::vector<int64_t> party;
 };
 
+// What a fragment says of its one array's sharding under SPMD. See marks.h.
+struct Mark {
+  enum class Kind : uint8_t { kDivide, kToManual, kFromManual };
+
+  // Null if it says nothing.
+  const hlo::Sharding* sharding = nullptr;
+  Kind kind = Kind::kDivide;
+  // That of the manual parts.
+  const hlo::DeviceMesh* mesh = nullptr;
+};
+
 // What may run a fragment.
 enum class Runner : uint8_t { kCompiler, kEither, kInterpreter };
 
@@ -71,6 +83,7 @@ struct Fragment {
   std::vector<Check> checks;
   bool has_effect = false;
   std::optional<Meeting> meeting;
+  Mark mark;
   // Equal for equal fragments, and never given to another.
   int64_t id = 0;
   // A hash, which other processes can compare.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <charconv>
 #include <unordered_map>
 
 namespace instep::graph {
@@ -9,6 +10,8 @@ namespace {
 
 using hlo::DType;
 using hlo::Type;
+
+constexpr std::string_view kCallLocation = "call ";
 
 std::string first_name(int64_t array) { return "%a" + std::to_string(array); }
 
@@ -41,22 +44,23 @@ class Printer {
     for (size_t i = 0; i < program_.calls.size(); ++i) {
       if (const Line line = program_.lines[i]; options.has_lines && line)
         body_ += "  // " + printable(*line) + "\n";
-      call(program_.calls[i]);
+      call(i);
       if (i < barriers.size() && !barriers[i].empty()) barrier(barriers[i]);
     }
     std::vector<std::string> names;
     std::vector<Type> types;
+    std::vector<std::string> results;
     for (const Program::Output& output : program_.outputs) {
       names.push_back(array_name(output.array));
-      types.push_back(arrays_[output.array]);
+      results.push_back(declared(types.emplace_back(arrays_[output.array]), output.array, {}));
     }
     if (program_.check_count > 0) {
-      types.push_back({DType::kI64, {std::ssize(verdicts_)}});
+      results.push_back(text(types.emplace_back(Type{DType::kI64, {std::ssize(verdicts_)}})));
       names.push_back(emit("stablehlo.concatenate", verdicts_, "{dimension = 0 : i64}",
                            std::vector(verdicts_.size(), Type{DType::kI64, {1}}), types.back()));
     }
     return text("module @step {\n", functions_, "func.func public @main(", parameters(), ") -> (",
-                join(types), ") {\n", body_, "  \"func.return\"(", join(names), ") : (",
+                join(results), ") {\n", body_, "  \"func.return\"(", join(names), ") : (",
                 join(types), ") -> ()\n}\n}\n");
   }
 
@@ -81,14 +85,25 @@ class Printer {
     return {kNumberDTypes[buffer], {program_.number_counts[buffer]}};
   }
 
-  std::string parameters() const {
-    std::vector<std::string> declarations;
-    for (int64_t i = 0; i < std::ssize(program_.inputs); ++i) {
-      declarations.push_back(text(first_name(i), ": ", program_.inputs[i]));
+  // The type of a parameter or a result of the module, with its attributes.
+  std::string declared(const Type& type, int64_t array, std::vector<std::string> attributes) const {
+    if (!program_.shardings.empty()) {
+      attributes.push_back(text("sdy.sharding = #sdy.sharding<",
+                                program_.shardings[array]->syntax(type.rank()), ">"));
     }
+    return text(type, attributes.empty() ? "" : " {" + join(attributes) + "}");
+  }
+
+  std::string parameters() const {
+    std::vector<std::vector<std::string>> attributes(program_.inputs.size());
     for (size_t i = 0; i < program_.outputs.size(); ++i) {
       const int donor = program_.outputs[i].donor;
-      if (donor >= 0) declarations[donor] += text(" {tf.aliasing_output = ", i, " : i32}");
+      if (donor >= 0) attributes[donor].push_back(text("tf.aliasing_output = ", i, " : i32"));
+    }
+    std::vector<std::string> declarations;
+    for (int64_t i = 0; i < std::ssize(program_.inputs); ++i) {
+      declarations.push_back(
+          text(first_name(i), ": ", declared(program_.inputs[i], i, attributes[i])));
     }
     for (size_t buffer = 0; buffer < kNumberDTypes.size(); ++buffer) {
       if (program_.number_counts[buffer] == 0) continue;
@@ -155,7 +170,8 @@ class Printer {
     guarded_ = std::ssize(verdicts_);
   }
 
-  void call(const FragmentPtr& callee) {
+  void call(size_t number) {
+    const FragmentPtr& callee = program_.calls[number];
     const Fragment& fragment = *callee;
     if (fragment.is_guarded() && guarded_ < std::ssize(verdicts_)) guard();
     std::vector<std::string> arguments;
@@ -178,8 +194,10 @@ class Printer {
       results.push_back(token_ = fresh_name());
       result_types.push_back(hlo::kTokenType);
     }
-    body_ += text("  ", join(results), " = func.call ", function_for(callee), "(", join(arguments),
-                  ") : (", join(argument_types), ") -> (", join(result_types), ")\n");
+    body_ +=
+        text("  ", join(results), " = func.call ", function_for(callee), "(", join(arguments),
+             ") : (", join(argument_types), ") -> (", join(result_types), ")",
+             program_.shardings.empty() ? "" : text(" loc(\"", kCallLocation, number, "\")"), "\n");
   }
 
   const Program& program_;
@@ -203,6 +221,14 @@ class Printer {
 
 std::string print(const Program& program, Define define, const Printing& options) {
   return Printer(program, define).module(options);
+}
+
+std::optional<size_t> call_at(std::string_view location) {
+  const size_t start = location.find(kCallLocation);
+  if (start == std::string_view::npos) return std::nullopt;
+  size_t number = 0;
+  std::from_chars(location.begin() + start + kCallLocation.size(), location.end(), number);
+  return number;
 }
 
 }  // namespace instep::graph

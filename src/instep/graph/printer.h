@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,5 +25,8 @@ struct Printing {
 // The StableHLO module. It takes the inputs, then the buffers of numbers. It returns the outputs,
 // then a vector of the checks' verdicts if there are any.
 std::string print(const Program& program, Define define, const Printing& options);
+
+// For the location that a compiler gives an op of a partitioned program, the call that it serves.
+std::optional<size_t> call_at(std::string_view location);
 
 }  // namespace instep::graph

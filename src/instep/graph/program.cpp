@@ -17,11 +17,15 @@ void Program::add(FragmentPtr call, Line line) {
   lines.push_back(line);
 }
 
+bool Program::is_divided() const {
+  return !std::ranges::all_of(shardings, &hlo::Sharding::is_whole);
+}
+
 std::span<const int64_t> Program::party() const {
   for (size_t i = 0; is_joint && i < calls.size(); ++i) {
     if (const auto& meeting = calls[i]->meeting) return meeting->party;
   }
-  return {};
+  return hosts;
 }
 
 Line Program::line_near(size_t call) const {
@@ -43,6 +47,11 @@ Key Program::fingerprint() const {
   key.insert(key.end(), wiring.begin(), wiring.end());
   for (const Output& output : outputs) key.insert(key.end(), {output.array, output.donor});
   key.push_back(static_cast<int64_t>(update_start()));
+  if (shardings.empty()) return key;
+  // Those of the other arrays are part of their fragments.
+  for (size_t i = 0; i < inputs.size(); ++i)
+    key.push_back(static_cast<int64_t>(shardings[i]->digest()));
+  key.push_back(std::ssize(hosts));
   return key;
 }
 

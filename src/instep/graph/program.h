@@ -38,20 +38,27 @@ struct Program {
   size_t check_count = 0;
   // How many of those come before its last effect, so that peers may get what they refuse.
   size_t shared_check_count = 0;
-  // The size of the outputs that take over no input.
+  // The size on a device of the outputs that take over no input.
   int64_t new_output_bytes = 0;
   // How many calls come up to the end of its last backward pass, if it has one.
   size_t backward_end = 0;
   bool has_effects = false;
   // Whether it holds collectives that a party must launch together, in this same program.
   bool is_joint = false;
+  // Once it has been partitioned, for each array. Its types are then those that programs hold.
+  hlo::Shardings shardings;
+  // The party of a joint one that has been partitioned.
+  std::vector<int64_t> hosts;
   // For each call, where the user made it, if that was asked. No part of the fingerprint.
   std::vector<Line> lines;
 
   // Notes a call, but not its wiring.
   void add(FragmentPtr call, Line line);
 
-  // That of all its meetings. Empty if it has none.
+  // Whether some array of it is not whole on every device.
+  bool is_divided() const;
+
+  // That of all its meetings, or its hosts. Empty if it has none.
   std::span<const int64_t> party() const;
 
   // That of a call, or else of the nearest before it that has one. Never null.

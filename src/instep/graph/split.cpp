@@ -25,7 +25,9 @@ class Splitter {
 
   Piece next(size_t end) {
     begin_ = std::exchange(end_, static_cast<int>(end));
-    Piece piece{.first_numbers = next_numbers_, .first_check = next_check_};
+    Piece piece{.first_call = static_cast<size_t>(begin_),
+                .first_numbers = next_numbers_,
+                .first_check = next_check_};
     Program program;
     own_inputs_.clear();
     for (int call = begin_; call < end_; ++call) {
@@ -42,6 +44,7 @@ class Splitter {
       count_numbers(*whole_.calls[call], program);
     }
     next_check_ += program.check_count;
+    add_shardings(piece, program);
     add_outputs(piece, program);
     piece.program = std::make_shared<const Program>(std::move(program));
     return piece;
@@ -70,6 +73,21 @@ class Splitter {
     }
   }
 
+  void add_shardings(const Piece& piece, Program& program) const {
+    const hlo::Shardings& all = whole_.shardings;
+    if (all.empty()) return;
+    for (const int array : piece.inputs) program.shardings.push_back(all[array]);
+    program.shardings.insert(program.shardings.end(), all.begin() + flow_.first_result[begin_],
+                             all.begin() + flow_.first_result[end_]);
+    program.is_joint = whole_.is_joint;
+    program.hosts = whole_.hosts;
+  }
+
+  bool are_alike(int a, int b) const {
+    return *flow_.types[a] == *flow_.types[b] &&
+           (whole_.shardings.empty() || whole_.shardings[a] == whole_.shardings[b]);
+  }
+
   // For the results that could be made in place of an input of the piece, that input.
   std::unordered_map<int, int> heirs() const {
     std::unordered_map<int, int> sources;
@@ -81,8 +99,8 @@ class Splitter {
         if (is_disposable_[array] && flow_.last_reader[array] == call) dying.push_back(array);
       }
       for (int result = flow_.first_result[call]; result < flow_.first_result[call + 1]; ++result) {
-        const auto found = std::ranges::find_if(
-            dying, [&](int array) { return *flow_.types[array] == *flow_.types[result]; });
+        const auto found =
+            std::ranges::find_if(dying, [&](int array) { return are_alike(array, result); });
         if (found == dying.end()) continue;
         const int array = *found;
         std::erase(dying, array);
@@ -116,13 +134,13 @@ class Splitter {
     for (size_t i = 0; i < piece.outputs.size(); ++i) {
       const int array = piece.outputs[i];
       if (sources.contains(array)) offer(i, sources.at(array));
-      if (program.outputs[i].donor < 0) program.new_output_bytes += flow_.types[array]->bytes();
+      if (program.outputs[i].donor < 0) program.new_output_bytes += flow_.bytes[array];
     }
     for (size_t i = 0; i < piece.inputs.size(); ++i) {
       const int array = piece.inputs[i];
       const bool is_held_by_step = array < std::ssize(whole_.inputs);
       if (!is_donated[i] && !is_held_by_step && dies_here(array))
-        piece.freed_bytes += flow_.types[array]->bytes();
+        piece.freed_bytes += flow_.bytes[array];
     }
   }
 

@@ -13,6 +13,7 @@ struct Piece {
   // As arrays of the whole.
   std::vector<int> inputs;
   std::vector<int> outputs;
+  size_t first_call = 0;
   // Where its own start, in the whole's buffers of numbers and among its checks.
   std::array<int64_t, kNumberDTypes.size()> first_numbers{};
   size_t first_check = 0;

@@ -27,6 +27,8 @@ struct Step {
   std::vector<std::shared_ptr<Outcome>> outputs;
   // For each output, the input that it descends from by writes in place, or -1.
   std::vector<int> ancestors;
+  // Under SPMD on several hosts, a hash of its numbers and of its inputs' origins.
+  uint64_t origin = 0;
 };
 
 // Why a step ended.

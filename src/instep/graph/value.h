@@ -3,9 +3,10 @@
 #include <atomic>
 #include <exception>
 #include <memory>
+#include <vector>
 
 #include "instep/graph/lineage.h"
-#include "instep/hlo/type.h"
+#include "instep/hlo/sharding.h"
 #include "instep/pjrt/client.h"
 
 namespace instep::graph {
@@ -18,7 +19,21 @@ struct Outcome : std::enable_shared_from_this<Outcome> {
     failed = true;
   }
 
+  // Takes the other's content.
+  void take(Outcome& other) {
+    buffer = std::move(other.buffer);
+    parts = std::move(other.parts);
+  }
+
   pjrt::Buffer buffer;
+  // Under SPMD, in place of that. An upload is on the host until it has a sharding and parts. Any
+  // other has its sharding from its launch on.
+  std::atomic<std::shared_ptr<const std::vector<std::byte>>> on_host;
+  const hlo::Sharding* sharding = nullptr;
+  std::vector<pjrt::Buffer> parts;
+  // A hash of what it was made from, where each host has made a copy of its own. Otherwise zero.
+  uint64_t origin = 0;
+
   std::exception_ptr failure;
   std::atomic<bool> failed = false;
   // The stream's task that fills this in. Zero for an upload.

@@ -23,6 +23,19 @@ void add_traits(const Block& block, Traits& traits) {
   }
 }
 
+void renumber(Instruction& instruction, const std::vector<int>& ids) {
+  const auto apply = [&](std::vector<int>& values) {
+    for (int& value : values) value = ids[value];
+  };
+  apply(instruction.operands);
+  apply(instruction.results);
+  for (Block& region : instruction.regions) {
+    apply(region.arguments);
+    apply(region.results);
+    for (Instruction& inner : region.instructions) renumber(inner, ids);
+  }
+}
+
 }  // namespace
 
 const Type& Value::type() const {
@@ -72,6 +85,28 @@ void Builder::weigh(int64_t weight) {
   instructions_.back().precision = precision_;
 }
 
+Values Builder::include(const Function& function, const Values& arguments, const Replace& replace) {
+  std::vector<int> ids;
+  for (const Type& type : function.types) ids.push_back(fresh(type).id());
+  const auto bind = [&](const std::vector<int>& own, const Values& values) {
+    for (size_t i = 0; i < own.size(); ++i) ids[own[i]] = values.at(i).id();
+  };
+  const auto values_of = [&](const std::vector<int>& own) {
+    Values values;
+    for (const int id : own) values.emplace_back(*this, ids[id]);
+    return values;
+  };
+  bind(function.body.arguments, arguments);
+  for (const Instruction& op : function.body.instructions) {
+    if (op.rule.empty()) {
+      renumber(instructions_.emplace_back(op), ids);
+    } else {
+      bind(op.results, replace(op, values_of(op.operands), types_of(values_of(op.results))));
+    }
+  }
+  return values_of(function.body.results);
+}
+
 Block Builder::region(const std::vector<Type>& arguments, const Body& body) {
   std::vector<Instruction> outer = std::exchange(instructions_, {});
   Values values;
@@ -104,7 +139,9 @@ Block Builder::block_of(const std::vector<Instruction>& instructions, const Valu
   for (const Value result : results) used[result.id()] = true;
   Block block{.results = ids_of(results)};
   for (const Instruction& instruction : std::views::reverse(instructions)) {
-    if (std::ranges::none_of(instruction.results, [&](int id) { return used[id]; })) continue;
+    const auto is_used = [&](int id) { return used[id]; };
+    if (!instruction.results.empty() && std::ranges::none_of(instruction.results, is_used))
+      continue;
     for (const int id : instruction.operands) used[id] = true;
     block.instructions.push_back(instruction);
   }

@@ -54,12 +54,18 @@ class Builder {
   // What to append to the attributes of a product of such operands.
   std::string precision_attribute(DType operands) const;
 
-  // Appends one op. `name` is a literal.
+  // Appends one op. `name` is a literal. It is dropped if it has results, and none is used.
   Values emit(std::string_view name, const Values& operands, const std::vector<Type>& results,
               Attributes attributes = {}, std::vector<Block> regions = {});
 
   // Sets the weight of the latest op.
   void weigh(int64_t weight);
+  // Sets its rule.
+  void divide_by(std::string rule) { instructions_.back().rule = std::move(rule); }
+
+  using Replace = std::function<Values(const Instruction&, Values, std::vector<Type> results)>;
+  // Appends a function's ops, and returns its results. `replace` emits those that have a rule.
+  Values include(const Function& function, const Values& arguments, const Replace& replace);
 
   // A region for `emit`. Its body may use its arguments, and nothing from outside.
   Block region(const std::vector<Type>& arguments, const Body& body);

@@ -151,10 +151,4 @@ Value sealed(Value x, Value zero) {
   return x.builder().emit("instep.seal", {x, zero}, {x.type()})[0];
 }
 
-Value random_bits(Value state, const Type& type) {
-  require(state.type() == Type{DType::kU64, {2}}, "a random state of ", state.type());
-  return state.builder().emit("stablehlo.rng_bit_generator", {state}, {state.type(), type},
-                              verbatim("rng_algorithm = #stablehlo<rng_algorithm PHILOX>"))[1];
-}
-
 }  // namespace instep::hlo

@@ -97,7 +97,4 @@ inline Value erf(Value x) { return unary("chlo.erf", x); }
 // constant zero, and give it the sign of the scalar.
 Value sealed(Value x, Value zero);
 
-// Uniform bits from Philox. `state` is two ui64: the key and the counter.
-Value random_bits(Value state, const Type& type);
-
 }  // namespace instep::hlo

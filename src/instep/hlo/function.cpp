@@ -48,6 +48,7 @@ class Encoder {
       add(static_cast<uint8_t>(attribute.index()));
       std::visit([this](const auto& held) { add(held); }, attribute);
     }
+    if (!instruction.rule.empty()) add(instruction.rule);
     for (const Block& region : instruction.regions) add(region);
   }
 

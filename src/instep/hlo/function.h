@@ -42,6 +42,8 @@ struct Instruction {
   // For estimates alone: a product's multiplications and their precision, or a loop's usual turns.
   int64_t weight = 0;
   Precision precision = Precision::kDefault;
+  // For a kernel's call, how it may be divided among devices. See division.h.
+  std::string rule;
 };
 
 // It uses its arguments, and nothing from outside.

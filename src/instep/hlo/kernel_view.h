@@ -13,6 +13,9 @@ namespace instep::hlo {
 
 struct KernelView {
   static constexpr std::string_view kAttribute = "views";
+  // In place of an offset. The operand is then all of its buffer, whatever that one's sizes, and
+  // `strides` says which of its dimensions each is. So a view holds for any device's part.
+  static constexpr int64_t kPermutedBuffer = -1;
 
   static void append(const std::optional<KernelView>& view, Shape& views) {
     views.push_back(view ? std::ssize(view->sizes) : -1);

@@ -116,6 +116,7 @@ class Speller {
   }
 
   std::string attributes_of(const Instruction& op) const {
+    if (op.results.empty()) return spell(op.attributes);
     const auto operand = [&](size_t i) -> const Type& { return types_[op.operands[i]]; };
     const Type& result = types_[op.results[0]];
     if (op.name == "stablehlo.constant") return spell_constant(result, op.integer("bits"));
@@ -149,11 +150,12 @@ class Speller {
     if (op.name == "instep.seal") return spell_seal(op);
     const std::string_view name =
         op.name == "instep.vendor_call" ? "stablehlo.custom_call" : op.name;
-    std::string line =
-        text("  ", names_of(op.results), " = \"", name, "\"(", names_of(op.operands), ")");
+    std::string line = text("  ", names_of(op.results), op.results.empty() ? "" : " = ", '"', name,
+                            "\"(", names_of(op.operands), ")");
+    const char* const terminator = name.starts_with("sdy.") ? "sdy.return" : "stablehlo.return";
     const std::string regions = join(op.regions, ", ", [&](const Block& region) {
       return text("{\n^bb0(", declarations_of(region.arguments), "):\n",
-                  lines_of(region, "stablehlo.return"), "}");
+                  lines_of(region, terminator), "}");
     });
     if (!regions.empty()) line += " (" + regions + ")";
     if (const std::string attributes = attributes_of(op); !attributes.empty()) {

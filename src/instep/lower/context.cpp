@@ -23,8 +23,10 @@ using SourceKind = Plan::NumberSource::Kind;
 thread_local Context* current = nullptr;
 
 View view_of(const at::Tensor& tensor, const Placement& placement) {
+  // Merged dimensions could not each be divided. An offset that moves may not suit them apart.
+  const bool keeps_dims = context().target().is_partitioned() && !placement.offset_moves;
   return {tensor.sizes(), tensor.strides(), tensor.storage_offset(),
-          placement.storage_bytes / tensor.element_size()};
+          placement.storage_bytes / tensor.element_size(), keeps_dims};
 }
 
 // The same bytes as `count` elements of another dtype, cut or filled with zeros to fit.
@@ -291,7 +293,8 @@ Plan Context::finish(const Values& outputs) {
     for (const Value result : results) largest = std::max(largest, result.type().bytes());
     plan.exact_bytes = largest;
   }
-  if (!results.empty() || token_) make_fragment(std::move(results), plan);
+  if (!results.empty() || token_ || (returns.empty() && !checks_.empty()))
+    make_fragment(std::move(results), plan);
   return plan;
 }
 
@@ -304,7 +307,7 @@ void Context::make_fragment(Values results, Plan& plan) {
   results.insert(results.end(), verdicts_.begin(), verdicts_.end());
   if (token_) results.push_back(token_);
   fragment.function = Builder::finish(results);
-  if (target_.has_kernels) fragment.runner = interpreter::runner_for(fragment.function);
+  if (target_.has_whole_kernels()) fragment.runner = interpreter::runner_for(fragment.function);
   for (const int used : fragment.function.used_parameters) {
     const Input& input = inputs_[used];
     fragment.parameters.push_back(input.parameter);

@@ -21,8 +21,17 @@ bool suits_widening_kernel(const Values& operands);
 // Calls that kernel. Tensor arguments reach it with their strides, so a transpose or a slice costs
 // no copy. Null operands reach it as undefined tensors. Results are contiguous, but those with the
 // rank of `order` have their dimensions in that order in memory.
-Values call_cpu_kernel(const std::string& name, const Values& operands, std::vector<Type> results,
-                       KernelAttributes attributes = {}, const Dims& order = {});
+//
+// `rule` says how SPMD may divide it, as in hlo/division.h, and has a word for null operands too. A
+// word's letters are those of the last dimensions, or before a "*", of the first. Without a rule,
+// every device gets the whole operands.
+Values call_cpu_kernel(const std::string& name, std::string_view rule, const Values& operands,
+                       std::vector<Type> results, KernelAttributes attributes = {},
+                       const Dims& order = {});
+
+// For the words of such a rule: any dimension may be divided, or any but the last.
+inline const std::string kAnyDim = "abcdefgh";
+inline const std::string kAnyRow = "abcdefg.";
 
 // Calls a pointwise kernel that overwrites the tensor arguments `written`. It gets those and `read`
 // as buffers whose elements correspond, and then `settings`.

@@ -47,18 +47,21 @@ Shape dense_strides(const Shape& sizes, const Dims& order) {
 }
 
 View::View(std::span<const int64_t> sizes, std::span<const int64_t> strides, int64_t offset,
-           int64_t capacity)
+           int64_t capacity, bool keeps_dims)
     : sizes_(sizes.begin(), sizes.end()),
       strides_(strides.begin(), strides.end()),
       offset_(offset),
       moving_(memory_order(sizes, strides)) {
   std::erase_if(moving_, [&](int64_t dim) { return sizes_[dim] == 1 || strides_[dim] == 0; });
-  if (element_count(sizes_) > 0) find_block(capacity);
+  if (element_count(sizes_) == 0) return;
+  if (keeps_dims) find_block(capacity, /*merges=*/false);
+  if (!is_block_) find_block(capacity, /*merges=*/true);
 }
 
-void View::find_block(int64_t capacity) {
+void View::find_block(int64_t capacity, bool merges) {
+  extents_ = steps_ = start_ = block_ = {};
   for (const int64_t dim : moving_) {
-    if (!steps_.empty() && steps_.back() == strides_[dim] * sizes_[dim]) {
+    if (merges && !steps_.empty() && steps_.back() == strides_[dim] * sizes_[dim]) {
       steps_.back() = strides_[dim];  // It continues the dimension before it.
       block_.back() *= sizes_[dim];
     } else {

@@ -17,9 +17,10 @@ hlo::Shape dense_strides(const hlo::Shape& sizes, const hlo::Dims& order);
 // The others (diagonals, overlapping windows) become a gather.
 class View {
  public:
-  // `capacity` is the number of elements in the storage.
+  // `capacity` is the number of elements in the storage. With `keeps_dims`, neighbouring dimensions
+  // are merged only if the view is no block otherwise.
   View(std::span<const int64_t> sizes, std::span<const int64_t> strides, int64_t offset,
-       int64_t capacity);
+       int64_t capacity, bool keeps_dims = false);
 
   // Whether it shows each element of the storage.
   bool is_whole() const { return is_block_ && block_ == extents_; }
@@ -32,7 +33,7 @@ class View {
   hlo::Value write(hlo::Value storage, hlo::Value offset, hlo::Value update) const;
 
  private:
-  void find_block(int64_t capacity);
+  void find_block(int64_t capacity, bool merges);
   hlo::Values block_start(hlo::Builder& builder, hlo::Value offset) const;
   hlo::Value positions(hlo::Builder& builder, hlo::Value offset) const;
 

@@ -1,6 +1,7 @@
 #include "instep/pjrt/client.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <numeric>
 
@@ -127,20 +128,38 @@ std::vector<Buffer> Executable::run(PJRT_Device* device,
 
 Executable::Run Executable::launch(PJRT_Device* device,
                                    std::span<PJRT_Buffer* const> arguments) const {
+  return std::move(execute(device, std::array{arguments.data()}, arguments.size())[0]);
+}
+
+std::vector<Executable::Run> Executable::launch_on_all(
+    std::span<const std::vector<PJRT_Buffer*>> arguments) const {
+  std::vector<PJRT_Buffer* const*> lists;
+  for (const auto& own : arguments) lists.push_back(own.data());
+  return execute(nullptr, lists, arguments[0].size());
+}
+
+std::vector<Executable::Run> Executable::execute(PJRT_Device* device,
+                                                 std::span<PJRT_Buffer* const* const> arguments,
+                                                 size_t count) const {
   // One launch id for all, so that the replicas' collectives meet, even across programs.
   PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE, .launch_id = 1};
-  std::vector<PJRT_Buffer*> raw_outputs(output_count_ + 1);  // PJRT wants a list even for none.
-  PJRT_Buffer* const* argument_list = arguments.data();
-  PJRT_Buffer** output_list = raw_outputs.data();
-  PJRT_Event* done = nullptr;
+  // PJRT wants a list even for none.
+  std::vector<PJRT_Buffer*> outputs(arguments.size() * output_count_ + 1);
+  std::vector<PJRT_Buffer**> output_lists;
+  for (size_t i = 0; i < arguments.size(); ++i) output_lists.push_back(&outputs[i * output_count_]);
+  std::vector<PJRT_Event*> done(arguments.size());
   INSTEP_PJRT(plugin(), LoadedExecutable_Execute, .executable = loaded_.get(), .options = &options,
-              .argument_lists = &argument_list, .num_devices = 1, .num_args = arguments.size(),
-              .output_lists = &output_list, .device_complete_events = &done,
-              .execute_device = device);
-  std::vector<Buffer> outputs;
-  outputs.reserve(output_count_);
-  for (size_t i = 0; i < output_count_; ++i) outputs.emplace_back(plugin(), raw_outputs[i]);
-  return {.plugin = &plugin(), .done = own(plugin(), done), .outputs = std::move(outputs)};
+              .argument_lists = arguments.data(), .num_devices = arguments.size(),
+              .num_args = count, .output_lists = output_lists.data(),
+              .device_complete_events = done.data(), .execute_device = device);
+  std::vector<Run> runs;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    Run& run = runs.emplace_back(Run{.plugin = &plugin(), .done = own(plugin(), done[i])});
+    run.outputs.reserve(output_count_);
+    for (size_t k = 0; k < output_count_; ++k)
+      run.outputs.emplace_back(plugin(), output_lists[i][k]);
+  }
+  return runs;
 }
 
 std::string Executable::serialize() const {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "instep/pjrt/compile_options.h"
+#include "instep/pjrt/optimized_program.h"
 #include "instep/pjrt/plugin.h"
 
 namespace instep::pjrt {
@@ -54,12 +55,18 @@ class Executable {
   Run launch(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments) const;
   // Likewise, and waits.
   std::vector<Buffer> run(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments) const;
+  // On all of this process's devices that it was compiled for, in their order there.
+  std::vector<Run> launch_on_all(std::span<const std::vector<PJRT_Buffer*>> arguments) const;
+  OptimizedProgram optimized() const { return {plugin(), program_.get()}; }
   std::string serialize() const;
   // The scratch memory that a run takes, or zero if the plugin does not say.
   size_t temporary_bytes() const { return temporary_bytes_; }
 
  private:
   const Plugin& plugin() const { return *loaded_.get_deleter().plugin; }
+  // `device` is null for all.
+  std::vector<Run> execute(PJRT_Device* device, std::span<PJRT_Buffer* const* const> arguments,
+                           size_t count) const;
 
   Handle<PJRT_LoadedExecutable> loaded_;
   Handle<PJRT_Executable> program_;

@@ -1,22 +1,9 @@
 #include "instep/pjrt/compile_options.h"
 
+#include "instep/pjrt/protobuf.h"
+
 namespace instep::pjrt {
 namespace {
-
-// No package ships XLA's .proto files, and a handful of fields does not repay a protobuf runtime.
-std::string varint(uint64_t value) {
-  std::string bytes;
-  for (; value >= 0x80; value >>= 7U) bytes += static_cast<char>(value | 0x80U);
-  return bytes + static_cast<char>(value);
-}
-
-std::string field(uint64_t number, int64_t value) {
-  return varint(number << 3U) + varint(static_cast<uint64_t>(value));
-}
-
-std::string field(uint64_t number, const std::string& bytes) {
-  return varint(number << 3U | 2U) + varint(bytes.size()) + bytes;
-}
 
 // xla.OptionOverrideProto
 struct Override {
@@ -25,11 +12,16 @@ struct Override {
   std::string operator()(int64_t value) const { return field(3, value); }
 };
 
-// xla.DeviceAssignmentProto, for one partition.
-std::string assignment_of(const std::vector<int64_t>& devices) {
-  std::string ids;
-  for (const int64_t id : devices) ids += field(1, id);
-  return field(1, std::ssize(devices)) + field(2, 1) + field(3, ids);
+// xla.DeviceAssignmentProto, for one partition or for one replica.
+std::string assignment_of(const std::vector<int64_t>& devices, int64_t partitions) {
+  const int64_t replicas = std::ssize(devices) / partitions;
+  std::string proto = field(1, replicas) + field(2, partitions);
+  for (int64_t partition = 0; partition < partitions; ++partition) {
+    std::string ids;
+    for (int64_t i = 0; i < replicas; ++i) ids += field(1, devices[partition * replicas + i]);
+    proto += field(3, ids);
+  }
+  return proto;
 }
 
 }  // namespace
@@ -43,10 +35,14 @@ std::string CompileOptions::serialize() const {
   constexpr int kNumPartitions = 5;
   constexpr int kUseSpmdPartitioning = 6;
   constexpr int kDeviceAssignment = 9;
+  constexpr int kPropagatesToParameters = 18;
+  constexpr int kUseShardy = 19;
   std::string build = field(kDeviceOrdinal, -1) + field(kNumReplicas, replicas) +
                       field(kNumPartitions, partitions) +
-                      field(kUseSpmdPartitioning, partitions > 1 ? 1 : 0);
-  if (!devices.empty()) build += field(kDeviceAssignment, assignment_of(devices));
+                      field(kUseSpmdPartitioning, partitions > 1 || uses_shardy ? 1 : 0);
+  if (!devices.empty()) build += field(kDeviceAssignment, assignment_of(devices, partitions));
+  if (divides_parameters) build += field(kPropagatesToParameters, 1);
+  if (uses_shardy) build += field(kUseShardy, 1);
   std::string proto = field(kBuildOptions, build);
   if (is_portable) proto += field(kIsPortable, 1);
   for (const auto& [name, value] : flags) {

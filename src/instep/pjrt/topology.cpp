@@ -45,7 +45,10 @@ Cost Topology::compile(std::string stablehlo, const CompileOptions& options) con
           .outputs = memory.output_size_in_bytes,
           .donated = memory.alias_size_in_bytes,
           .temporaries = memory.temp_size_in_bytes,
-          .code = memory.generated_code_size_in_bytes};
+          .code = memory.generated_code_size_in_bytes,
+          .collectives = options.uses_shardy
+                             ? OptimizedProgram(plugin(), executable.get()).collectives()
+                             : std::vector<OptimizedProgram::Collective>()};
 }
 
 }  // namespace instep::pjrt

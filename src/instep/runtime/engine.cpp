@@ -9,6 +9,16 @@ namespace {
 
 constexpr size_t kMostPrograms = 512;
 
+uint64_t origin_of(const graph::Step& step) {
+  Key hashes;
+  for (const auto& input : step.inputs) hashes.push_back(static_cast<int64_t>(input->origin));
+  for (const std::vector<std::byte>& numbers : step.numbers) {
+    hashes.push_back(static_cast<int64_t>(
+        stable_hash({reinterpret_cast<const char*>(numbers.data()), numbers.size()})));
+  }
+  return KeyHash()(hashes);
+}
+
 }  // namespace
 
 Engine::Lookup Engine::look_up(const graph::Program& program) {
@@ -61,6 +71,64 @@ int64_t Engine::build(Compiled& compiled, const graph::Program& program) {
   }
   compiled.is_built_ = true;
   return made;
+}
+
+void Engine::partition_among(int devices, int hosts, graph::Oracle oracle) {
+  target_ = target_.partitioned_among(devices, hosts);
+  partitioner_ = std::make_unique<Partitioner>(devices, hosts, std::move(oracle));
+}
+
+void Engine::partition(graph::Step& step) {
+  hlo::Shardings given;
+  for (const auto& input : step.inputs) given.push_back(input->sharding);
+  const auto program = partitioner_->partition(step.program, given);
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (!given[i]) divide(*step.inputs[i], step.program->inputs[i], program->shardings[i]);
+  }
+  if (target_.hosts > 1) step.origin = origin_of(step);
+  // The hosts compare the origin of a joint step, so its results need none.
+  const bool is_own = target_.hosts > 1 && !program->is_joint;
+  const uint64_t origin = is_own ? step.origin ^ program->digest() : 0;
+  for (size_t i = 0; i < step.outputs.size(); ++i) {
+    step.outputs[i]->sharding = program->shardings[program->outputs[i].array];
+    step.outputs[i]->origin = origin;
+  }
+  step.program = program;
+}
+
+std::vector<Partitioner::Record> Engine::partitioned_programs() {
+  return partitioner_ ? partitioner_->records() : std::vector<Partitioner::Record>();
+}
+
+std::vector<std::pair<size_t, pjrt::OptimizedProgram::Collective>> Engine::added_collectives(
+    const graph::Program& program) {
+  const std::shared_ptr<Compiled> compiled = look_up(program).compiled;
+  std::vector<std::pair<size_t, pjrt::OptimizedProgram::Collective>> found;
+  if (!compiled->is_built()) return found;
+  for (const graph::Piece& piece : compiled->pieces()) {
+    for (auto& [call, each] : added_collectives(*piece.program))
+      found.emplace_back(piece.first_call + call, std::move(each));
+  }
+  if (!compiled->executable_) return found;
+  for (auto& each : compiled->executable_->optimized().collectives())
+    found.emplace_back(graph::call_at(each.origin).value_or(program.calls.size() - 1),
+                       std::move(each));
+  return found;
+}
+
+void Engine::divide(graph::Outcome& upload, const hlo::Type& /*type*/,
+                    const hlo::Sharding* sharding) {
+  upload.sharding = sharding;
+}
+
+std::shared_ptr<graph::Outcome> Engine::upload_parts(const hlo::Type& /*type*/,
+                                                     const hlo::Sharding* /*sharding*/,
+                                                     std::span<const void* const> /*parts*/) {
+  throw std::logic_error("This engine holds no parts.");
+}
+
+void Engine::read_part(const graph::Value& value, int /*place*/, std::span<std::byte> destination) {
+  read(value, 0, destination);
 }
 
 }  // namespace instep::runtime

@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "instep/runtime/compiled.h"
+#include "instep/runtime/partitioner.h"
 #include "instep/target/target.h"
 
 namespace instep::runtime {
@@ -68,10 +69,31 @@ class Engine {
   // accelerator may still be at it on return, though later steps can take those outputs.
   virtual Run run(int place, const graph::Step& step) = 0;
 
+  // The rest is for SPMD.
+  // Gives a step its partitioned program, and all its inputs and outputs their shardings.
+  void partition(graph::Step& step);
+  // Empty in any other mode.
+  std::vector<Partitioner::Record> partitioned_programs();
+  // Those of such a program, if it has been built, each with the call that it serves.
+  std::vector<std::pair<size_t, pjrt::OptimizedProgram::Collective>> added_collectives(
+      const graph::Program& program);
+  // Moves an upload that has no sharding yet to the devices.
+  virtual void divide(graph::Outcome& upload, const hlo::Type& type, const hlo::Sharding* sharding);
+  // These two have a row-major part, with its padding, for each place.
+  virtual std::shared_ptr<graph::Outcome> upload_parts(const hlo::Type& type,
+                                                       const hlo::Sharding* sharding,
+                                                       std::span<const void* const> parts);
+  virtual void read_part(const graph::Value& value, int place, std::span<std::byte> destination);
+
+ protected:
+  // Before its first program.
+  void partition_among(int devices, int hosts, graph::Oracle oracle);
+
  private:
   virtual std::optional<pjrt::Executable> compile(const graph::Program& program) = 0;
 
   target::Target target_;
+  std::unique_ptr<Partitioner> partitioner_;
   std::mutex mutex_;
   using Recent = std::list<std::pair<const Key*, std::shared_ptr<Compiled>>>;
   Recent recent_;  // The latest to be used comes first.

@@ -11,6 +11,7 @@
 #include "instep/advice/notice.h"
 #include "instep/base/cores.h"
 #include "instep/graph/checks.h"
+#include "instep/graph/marks.h"
 #include "instep/graph/split.h"
 
 namespace instep::runtime {
@@ -61,7 +62,7 @@ Executor::Executor(std::shared_ptr<Engine> engine, int place)
       place_(place),
       pacer_(engine_->steps_in_flight(), core_count()),
       advisor_(std::make_unique<advice::Advisor>(compiling() == Compiling::kAlways ||
-                                                 !engine_->target().has_kernels)),
+                                                 !engine_->target().has_whole_kernels())),
       trace_(engine_->target().most_calls) {}
 
 Executor::~Executor() = default;
@@ -89,15 +90,37 @@ graph::ValuePtr Executor::upload(hlo::Type type, const void* data) const {
       graph::Value{.type = std::move(type), .outcome = std::move(outcome)});
 }
 
-void Executor::read(const graph::ValuePtr& value, size_t offset, std::span<std::byte> destination) {
-  {
-    const Recording recording = record();
-    if (!value->outcome) launch(graph::Ending::kRead);
-  }
+const hlo::Sharding* Executor::sharding_of(const graph::ValuePtr& value) {
+  const Recording recording = record();
+  if (!value->outcome) launch(graph::Ending::kRead);
+  return value->outcome->sharding;
+}
+
+void Executor::await(const graph::ValuePtr& value) {
+  sharding_of(value);
   wait_for(value->outcome->ticket);
   check(*value);
   report_failure();
+}
+
+void Executor::read(graph::ValuePtr value, size_t offset, std::span<std::byte> destination) {
+  if (const hlo::Sharding* sharding = sharding_of(value)) {
+    TORCH_CHECK(!sharding->is_manual(),
+                "A manually sharded tensor differs from device to device, so ",
+                "it cannot be read, or given to an op that runs on the CPU. Call "
+                "disable_manual_sharding first.");
+    // Other hosts have some of it.
+    if (!sharding->is_whole() && engine_->target().hosts > 1)
+      value = graph::marked(record().trace(), value, value->type, hlo::Sharding::whole());
+  }
+  await(value);
   engine_->read(*value, offset, destination);
+}
+
+void Executor::read_part(const graph::ValuePtr& value, int place,
+                         std::span<std::byte> destination) {
+  await(value);
+  engine_->read_part(*value, place, destination);
 }
 
 void Executor::sync() {
@@ -204,6 +227,7 @@ void Executor::launch(graph::Ending ending) {
     return;
   }
   if (const auto fuse = engine_->target().fuse) fuse(step);
+  if (engine_->target().is_partitioned() && !partition(step)) return;
   const bool is_new = look_up(step);
   step.is_interpreted = chooser_.interprets(step, ending);
   metrics_.trace_nanoseconds +=
@@ -214,6 +238,18 @@ void Executor::launch(graph::Ending ending) {
     doubtful_ticket_ = next_ticket();
   advisor_->note_step(step, next_ticket(), ending, is_new);
   submit(std::move(step));
+}
+
+// Returns false if that fails the step.
+bool Executor::partition(graph::Step& step) {
+  bool has_succeeded = false;
+  attempt(step, [&] {
+    const Timeline::Span span(timeline_, metrics_.compile_nanoseconds, "compile");
+    engine_->partition(step);
+    has_succeeded = true;
+  });
+  if (!has_succeeded) ++step_count_;
+  return has_succeeded;
 }
 
 // Returns whether its program is new.
@@ -263,7 +299,7 @@ void Executor::attempt(const graph::Step& step, const std::function<void()>& wor
   } catch (const std::exception&) {
     failure = std::current_exception();
   }
-  if (step.program->has_effects) {
+  if (step.program->has_effects || step.program->is_joint) {
     const std::scoped_lock lock(failure_mutex_);
     if (on_effect_failure_) failure = on_effect_failure_(failure);
   }
@@ -382,9 +418,9 @@ void Executor::refuse(const graph::Step& step, Engine::Shortage shortage) {
   }
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     const int donor = program.outputs[i].donor;
-    if (donor >= 0) step.outputs[i]->buffer = std::move(step.inputs[donor]->buffer);
+    if (donor >= 0) step.outputs[i]->take(*step.inputs[donor]);
   }
-  if (!program.has_effects) return;
+  if (!program.has_effects && !program.is_joint) return;
   try {
     gate()->refuse(step);
   } catch (const c10::DistBackendError&) {

@@ -86,7 +86,10 @@ class Executor {
   Recording record();
   graph::ValuePtr upload(hlo::Type type, const void* data) const;
   // Copies bytes [offset, offset + size) of a value, ending the step if the value is part of it.
-  void read(const graph::ValuePtr& value, size_t offset, std::span<std::byte> destination);
+  void read(graph::ValuePtr value, size_t offset, std::span<std::byte> destination);
+  // Under SPMD, these two likewise. The sharding is null for an upload that nothing has used.
+  const hlo::Sharding* sharding_of(const graph::ValuePtr& value);
+  void read_part(const graph::ValuePtr& value, int place, std::span<std::byte> destination);
 
   // Ends the step.
   void sync();
@@ -120,6 +123,8 @@ class Executor {
   Stream::Rest run(const StepPtr& step);
   // Makes what `work` throws the step's failure.
   void attempt(const graph::Step& step, const std::function<void()>& work);
+  void await(const graph::ValuePtr& value);
+  bool partition(graph::Step& step);
   bool look_up(graph::Step& step);
   void build(const graph::Step& step);
   Stream::Rest execute(const StepPtr& shared);

@@ -14,7 +14,10 @@ struct Platform {
   std::string plugin_path;
   pjrt::ClientOptions options;
 
-  // The rest is for accelerators that join the processes of a job, one replica each.
+  // Under SPMD, how many devices this process drives. Otherwise zero.
+  int spmd_devices = 0;
+
+  // The rest is for accelerators that join the processes of a job.
   std::shared_ptr<pjrt::KeyValueStore> store;
   int ordinal = 0;
   int size = 1;
@@ -29,7 +32,7 @@ struct Devices {
   target::Target target{};
   // By place.
   std::vector<PJRT_Device*> own;
-  // For each of the job's ordinals, the number by which the client knows its device.
+  // For each of the job's devices, by process and place, the number by which the client knows it.
   std::vector<int64_t> ids;
 };
 

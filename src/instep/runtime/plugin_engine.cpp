@@ -46,6 +46,7 @@ pjrt::CompileOptions options_on(const Devices& devices, std::span<const int64_t>
 void free_unwanted_outputs(const graph::Step& step) {
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     if (step.outputs[i].use_count() > 1 || step.program->outputs[i].donor >= 0) continue;
+    step.outputs[i]->parts.clear();
     pjrt::Buffer& buffer = step.outputs[i]->buffer;
     if (!buffer.get()) continue;
     const pjrt::ReleaseWatch block(buffer.bytes());
@@ -80,27 +81,33 @@ std::shared_ptr<graph::Outcome> PluginEngine::upload(int place, const hlo::Type&
 
 void PluginEngine::read(const graph::Value& value, size_t offset,
                         std::span<std::byte> destination) {
-  const pjrt::Buffer& buffer = value.outcome->buffer;
+  read_buffer(value.type, value.outcome->buffer, offset, destination);
+}
+
+void PluginEngine::read_buffer(const hlo::Type& type, const pjrt::Buffer& buffer, size_t offset,
+                               std::span<std::byte> destination) {
   if (target().has_host_memory) return buffer.read_raw(offset, destination);
-  copier_.read(value.type, buffer, offset, destination);
+  copier_.read(type, buffer, offset, destination);
 }
 
 void PluginEngine::copy(int place, const hlo::Type& type, const graph::Outcome& from,
                         graph::Outcome& to) {
-  if (!target().has_host_memory) {
-    to.buffer = copier_.duplicate(type, from.buffer);
-    return;
-  }
+  to.buffer = duplicate(place, type, from.buffer);
+}
+
+pjrt::Buffer PluginEngine::duplicate(int place, const hlo::Type& type, const pjrt::Buffer& buffer) {
+  if (!target().has_host_memory) return copier_.duplicate(type, buffer);
   std::vector<std::byte> bytes(type.bytes());
-  from.buffer.read(bytes);
-  to.buffer = buffer_of(place, type, bytes.data());
+  buffer.read(bytes);
+  return buffer_of(place, type, bytes.data());
 }
 
 std::optional<Engine::Shortage> PluginEngine::shortage_for(int place,
                                                            const graph::Step& step) const {
-  const int64_t needed = step.is_interpreted
-                             ? step.compiled->interpretation(*step.program)->needed_bytes()
-                             : step.compiled->needed_bytes();
+  int64_t needed = step.is_interpreted
+                       ? step.compiled->interpretation(*step.program)->needed_bytes()
+                       : step.compiled->needed_bytes();
+  if (target().has_host_memory && target().is_partitioned()) needed *= target().partitions;
   if (needed < kLargeStepBytes) return std::nullopt;
   int64_t available = needed;
   if (target().has_host_memory) {
@@ -181,26 +188,30 @@ std::vector<int64_t> PluginEngine::run_pieces_on_host(int place, const graph::St
   return verdicts;
 }
 
+void PluginEngine::add_numbers(int place, const graph::Step& step, Launch& launched,
+                               std::vector<PJRT_Buffer*>& arguments) const {
+  for (size_t i = 0; i < step.numbers.size(); ++i) {
+    if (step.numbers[i].empty()) continue;
+    const hlo::Type type{graph::kNumberDTypes[i], {step.program->number_counts[i]}};
+    arguments.push_back(
+        launched.numbers.emplace_back(buffer_of(place, type, step.numbers[i].data())).get());
+  }
+}
+
 PluginEngine::Launch PluginEngine::launch(int place, const graph::Step& step) {
-  const graph::Program& program = *step.program;
+  Launch launched{.check_count = step.program->check_count};
   std::vector<PJRT_Buffer*> arguments;
   for (const auto& input : step.inputs) arguments.push_back(input->buffer.get());
-  std::array<pjrt::Buffer, graph::kNumberDTypes.size()> numbers;
-  for (size_t i = 0; i < numbers.size(); ++i) {
-    if (step.numbers[i].empty()) continue;
-    numbers[i] = buffer_of(place, {graph::kNumberDTypes[i], {program.number_counts[i]}},
-                           step.numbers[i].data());
-    arguments.push_back(numbers[i].get());
-  }
-  pjrt::Executable::Run run = step.compiled->executable().launch(device(place), arguments);
+  add_numbers(place, step, launched, arguments);
+  launched.runs.push_back(step.compiled->executable().launch(device(place), arguments));
   for (size_t i = 0; i < step.outputs.size(); ++i)
-    step.outputs[i]->buffer = std::move(run.outputs[i]);
-  return {.numbers = std::move(numbers), .run = std::move(run), .check_count = program.check_count};
+    step.outputs[i]->buffer = std::move(launched.runs[0].outputs[i]);
+  return launched;
 }
 
 std::vector<int64_t> PluginEngine::verdicts_of(Launch launched) const {
-  launched.run.wait();
-  const std::vector<pjrt::Buffer>& results = launched.run.outputs;
+  for (pjrt::Executable::Run& run : launched.runs) run.wait();
+  const std::vector<pjrt::Buffer>& results = launched.runs[0].outputs;
   std::vector<int64_t> verdicts(launched.check_count);
   if (verdicts.empty()) return verdicts;
   const auto bytes = std::as_writable_bytes(std::span(verdicts));
@@ -214,9 +225,17 @@ std::vector<int64_t> PluginEngine::verdicts_of(Launch launched) const {
 
 std::optional<pjrt::Executable> PluginEngine::compile(const graph::Program& program) {
   pjrt::plugin_heap().drop_spare_blocks();  // Or the compiler's memory would come on top of them.
-  const std::string module = target().print(program);
-  pjrt::CompileOptions options = options_on(devices_, program.party());
+  pjrt::CompileOptions options = options_for(program);
   if (target().tune) target().tune(program, options);
+  return compile_module(target().print(program), options);
+}
+
+pjrt::CompileOptions PluginEngine::options_for(const graph::Program& program) const {
+  return options_on(devices_, program.party());
+}
+
+pjrt::Executable PluginEngine::compile_module(const std::string& module,
+                                              const pjrt::CompileOptions& options) {
   const std::string toolchain = text(compiler_, " ", options.serialize(), " ", hardware_, "\n");
   if (!disk_.enabled()) return client().compile(module, options);
   std::optional<pjrt::Executable> executable;

@@ -8,7 +8,7 @@
 namespace instep::runtime {
 
 // An engine on a PJRT client. A place is one of the client's own devices.
-class PluginEngine final : public Engine {
+class PluginEngine : public Engine {
  public:
   PluginEngine(const Platform& platform, int places);
 
@@ -23,25 +23,37 @@ class PluginEngine final : public Engine {
   const pjrt::Client& client() const { return *devices_.client; }
   PJRT_Device* device(int place) const { return devices_.own[place]; }
 
- private:
+ protected:
   struct Launch {
-    std::array<pjrt::Buffer, graph::kNumberDTypes.size()> numbers;
-    pjrt::Executable::Run run;
+    std::vector<pjrt::Buffer> numbers;
+    // For each device.
+    std::vector<pjrt::Executable::Run> runs;
     size_t check_count = 0;
   };
 
+  const Devices& devices() const { return devices_; }
+  pjrt::Buffer buffer_of(int place, const hlo::Type& type, const void* data) const;
+  void read_buffer(const hlo::Type& type, const pjrt::Buffer& buffer, size_t offset,
+                   std::span<std::byte> destination);
+  pjrt::Buffer duplicate(int place, const hlo::Type& type, const pjrt::Buffer& buffer);
+  // Uploads a step's numbers, which follow its inputs among the arguments.
+  void add_numbers(int place, const graph::Step& step, Launch& launched,
+                   std::vector<PJRT_Buffer*>& arguments) const;
+  // Loads it from disk if it is there.
+  pjrt::Executable compile_module(const std::string& module, const pjrt::CompileOptions& options);
+
+ private:
   explicit PluginEngine(Devices devices);
 
-  // Loads it from disk if it is there.
+  virtual pjrt::CompileOptions options_for(const graph::Program& program) const;
+  // Fills in the step's outputs.
+  virtual Launch launch(int place, const graph::Step& step);
   std::optional<pjrt::Executable> compile(const graph::Program& program) override;
   std::vector<int64_t> run_on_host(int place, const graph::Step& step);
   std::vector<int64_t> run_pieces_on_host(int place, const graph::Step& step);
   Run start_on_accelerator(int place, const graph::Step& step);
-  // Fills in the step's outputs.
-  Launch launch(int place, const graph::Step& step);
   // Waits for it.
   std::vector<int64_t> verdicts_of(Launch launched) const;
-  pjrt::Buffer buffer_of(int place, const hlo::Type& type, const void* data) const;
 
   Devices devices_;
   Copier copier_;

@@ -4,6 +4,8 @@
 #include <bit>
 #include <set>
 
+#include "instep/graph/flow.h"
+
 namespace instep::runtime {
 namespace {
 
@@ -53,6 +55,36 @@ std::shared_ptr<Rehearsal>& Rehearsal::current() {
   return *rehearsal;
 }
 
+void Rehearsal::play_spmd(int devices) {
+  const Devices cpu = open_devices(cpu_, devices);
+  partition_among(devices, 1, [cpu](const std::string& module) {
+    pjrt::CompileOptions options = cpu.target.partitioner_options(cpu.ids);
+    options.divides_parameters = true;
+    return cpu.client->compile(module, options).optimized().parameter_tiles();
+  });
+}
+
+void Rehearsal::divide(graph::Outcome& upload, const hlo::Type& type,
+                       const hlo::Sharding* sharding) {
+  upload.sharding = sharding;
+  const std::scoped_lock lock(notes_mutex_);
+  Array& array = arrays_[&upload];
+  array.owner = upload.weak_from_this();
+  array.bytes = sharding->part(type).bytes();
+}
+
+std::shared_ptr<graph::Outcome> Rehearsal::upload_parts(const hlo::Type& type,
+                                                        const hlo::Sharding* sharding,
+                                                        std::span<const void* const> /*parts*/) {
+  auto outcome = std::make_shared<graph::Outcome>();
+  {
+    const std::scoped_lock lock(notes_mutex_);
+    arrays_.erase(outcome.get());
+  }
+  divide(*outcome, type, sharding);
+  return outcome;
+}
+
 std::vector<Rehearsal::Record> Rehearsal::programs() {
   const std::scoped_lock lock(notes_mutex_);
   return programs_;
@@ -72,7 +104,9 @@ std::shared_ptr<graph::Outcome> Rehearsal::upload(int /*place*/, const hlo::Type
                                                   const void* data) {
   auto outcome = std::make_shared<graph::Outcome>();
   const std::scoped_lock lock(notes_mutex_);
-  Array& array = arrays_[outcome.get()] = {.owner = outcome, .bytes = type.bytes()};
+  Array& array = arrays_[outcome.get()] = {.owner = outcome};
+  // Under SPMD it waits on the host.
+  if (!target().is_partitioned()) array.bytes = type.bytes();
   const std::span bytes(static_cast<const std::byte*>(data), type.bytes());
   if (bytes.size() <= kLargestUploadKept)
     array.data = keep(std::make_shared<const Bytes>(bytes.begin(), bytes.end()));
@@ -135,18 +169,17 @@ Engine::Run Rehearsal::run(int /*place*/, const graph::Step& step) {
   record.other_bytes = std::max(record.other_bytes, other_bytes);
 
   lock.unlock();  // It may wait for peers.
-  host_data_.follow(step, known);
+  const graph::Flow flow(program);
+  // There are no replicas to tell each other anything under SPMD.
+  if (!target().is_partitioned()) host_data_.follow(step, known);
+  known.resize(flow.types.size());
   lock.lock();
   spread_zeros(program, is_zero);
-  std::vector<hlo::Type> types = program.inputs;
-  for (const graph::FragmentPtr& call : program.calls) {
-    types.insert(types.end(), call->results.begin(), call->results.end());
-  }
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     const auto [array, donor] = program.outputs[i];
     if (donor >= 0) arrays_.erase(step.inputs[donor].get());
     arrays_[step.outputs[i].get()] = {.owner = step.outputs[i],
-                                      .bytes = types[array].bytes(),
+                                      .bytes = flow.bytes[array],
                                       .is_zero = is_zero[array],
                                       .data = keep(known[array])};
   }

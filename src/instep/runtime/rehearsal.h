@@ -24,7 +24,10 @@ class Rehearsal final : public Engine {
   };
 
   Rehearsal(const target::Target& target, Platform cpu)
-      : Engine(target), host_data_(std::move(cpu)) {}
+      : Engine(target), cpu_(cpu), host_data_(std::move(cpu)) {}
+
+  // Goes on in SPMD mode. The CPU plugin then says how Shardy divides each program.
+  void play_spmd(int devices);
 
   // This process's, or null.
   static std::shared_ptr<Rehearsal>& current();
@@ -43,6 +46,10 @@ class Rehearsal final : public Engine {
   void copy(int place, const hlo::Type& type, const graph::Outcome& from,
             graph::Outcome& to) override;
   Run run(int place, const graph::Step& step) override;
+  void divide(graph::Outcome& upload, const hlo::Type& type,
+              const hlo::Sharding* sharding) override;
+  std::shared_ptr<graph::Outcome> upload_parts(const hlo::Type& type, const hlo::Sharding* sharding,
+                                               std::span<const void* const> parts) override;
 
  private:
   using Bytes = HostData::Bytes;
@@ -59,6 +66,7 @@ class Rehearsal final : public Engine {
   // It stays until newer data takes its room.
   std::weak_ptr<const Bytes> keep(HostData::Array data);
 
+  Platform cpu_;
   HostData host_data_;
   std::mutex notes_mutex_;
   std::unordered_map<const graph::Outcome*, Array> arrays_;

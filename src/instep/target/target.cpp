@@ -16,8 +16,29 @@ Target Target::for_job(int replicas, int capability) const {
   return own;
 }
 
+Target Target::partitioned_among(int devices, int processes) const {
+  Target own = *this;
+  own.partitions = devices;
+  own.hosts = processes;
+  own.seals_results = seals_joint_programs;  // All devices run the same one.
+  own.fuse = nullptr;
+  own.suits_bursts = nullptr;
+  return own;
+}
+
+pjrt::CompileOptions Target::partitioner_options(std::vector<int64_t> devices) const {
+  const auto count = static_cast<int>(devices.size());
+  pjrt::CompileOptions options = compile_options(/*is_joint=*/true, count);
+  options.replicas = 1;
+  options.partitions = count;
+  options.devices = std::move(devices);
+  options.uses_shardy = true;
+  if (steer_partitioner) steer_partitioner(options);
+  return options;
+}
+
 std::vector<size_t> Target::cuts(const graph::Program& program) const {
-  if (program.is_joint && overlaps_collectives) return {};
+  if ((program.is_joint || program.is_divided()) && overlaps_collectives) return {};
   return graph::Outline(program).cuts;
 }
 

@@ -37,6 +37,9 @@ struct Target {
   // Whether bfloat16 travels and is summed as float32.
   bool widens_reductions = false;
   bool has_cudnn_attention = false;
+  // Under SPMD, how many devices share each program, and how many processes drive them. Or zeros.
+  int partitions = 0;
+  int hosts = 0;
   // Where a step is cut. A 7B decoder's has 15,000, and past a cut nothing overlaps.
   size_t most_calls = 100'000;
   // What each float32 result is rounded to, which only a device's setting changes.
@@ -52,6 +55,7 @@ struct Target {
   void (*fuse)(graph::Step& step) = nullptr;
   graph::Barriers (*place_barriers)(const graph::Program& program) = nullptr;
   void (*tune)(const graph::Program& program, pjrt::CompileOptions& options) = nullptr;
+  void (*steer_partitioner)(pjrt::CompileOptions& options) = nullptr;
   // Whether steps like one that took this long should be recorded in bursts.
   bool (*suits_bursts)(const graph::Program& program,
                        std::chrono::steady_clock::duration took) = nullptr;
@@ -60,12 +64,19 @@ struct Target {
   int64_t lowering_key() const {
     return int64_t{has_kernels} + (2 * int64_t{has_long_products}) + (4 * int64_t{seals_results}) +
            (8 * int64_t{widens_reductions}) + (16 * int64_t{has_cudnn_attention}) +
-           (32 * static_cast<int64_t>(narrowed_to));
+           (32 * int64_t{is_partitioned()}) + (64 * static_cast<int64_t>(narrowed_to));
   }
+  bool is_partitioned() const { return partitions > 0; }
+  // Whether programs may be interpreted, and call kernels that cannot be divided.
+  bool has_whole_kernels() const { return has_kernels && !is_partitioned(); }
   bool narrows() const { return narrowed_to != hlo::DType::kF32; }
 
   // An accelerator's, for so many replicas on chips of that CUDA compute capability, or 0.
   Target for_job(int replicas, int capability) const;
+  // The same under SPMD, where XLA's partitioner divides each program among all the devices.
+  Target partitioned_among(int devices, int processes) const;
+  // For such a program, on the devices that have those ids.
+  pjrt::CompileOptions partitioner_options(std::vector<int64_t> devices) const;
   // The calls that start a piece of its own executable.
   std::vector<size_t> cuts(const graph::Program& program) const;
   // The StableHLO that its compiler gets.

@@ -8,11 +8,12 @@ import resource
 import signal
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
+from instep._cli.check.findings import Piece
 from instep._cli.check.machines import Machine, Slice
 from instep._launch import forks
 
@@ -30,6 +31,8 @@ class Cost:
     donated: int
     temporaries: int
     code: int
+    # The kind, the size of the group, the bytes, and the call if that is known.
+    collectives: list[tuple[str, int, int, int | None]] = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -62,29 +65,29 @@ class Compiler:
     def __exit__(self, *_: object) -> None:
         self._stop()
 
-    def compile(self, text: str, party_size: int) -> Outcome:
-        key = _COMMENT.sub("", text), party_size
+    def compile(self, piece: Piece) -> Outcome:
+        key = _COMMENT.sub("", piece.text), piece.party_size
         if key not in self._known:
-            self._known[key] = self._outcome_of(text, party_size)
+            self._known[key] = self._outcome_of(piece)
         return self._known[key]
 
-    def _outcome_of(self, text: str, party_size: int) -> Outcome:
-        answer = self._ask(text, party_size)
+    def _outcome_of(self, piece: Piece) -> Outcome:
+        answer = self._ask(piece)
         if isinstance(answer, Cost):
             return answer
         if overflow := _OVERFLOW.search(answer):
             return Overflow(int(float(overflow[1]) * 1024 ** ("KMGT".index(overflow[2]) + 1)))
-        for op, line, alone in _ops_of(text):
-            if isinstance(words := self._ask(alone, party_size), str):
+        for op, line, alone in _ops_of(piece.text):
+            if isinstance(words := self._ask(piece._replace(text=alone)), str):
                 return Refusal(words, op, line)
         return Refusal(answer)
 
-    def _ask(self, text: str, party_size: int) -> Cost | str:
+    def _ask(self, piece: Piece) -> Cost | str:
         if not self._process.is_alive():
             self._stop()
             self._start()
         with contextlib.suppress(BrokenPipeError):  # The answer then says how it died.
-            self._pipe.send((text, party_size))
+            self._pipe.send((piece.text, piece.party_size, bool(piece.places)))
         answer: Cost | str = self._receive()
         return answer
 
@@ -149,8 +152,10 @@ def _serve(machine: Machine, pipe: Connection, logs: str, parent: int) -> None:
         return
     pipe.send(target)
     while True:
-        text, party_size = pipe.recv()
+        text, party_size, is_spmd = pipe.recv()
         try:
-            pipe.send(Cost(*topology.compile(target.platform, text, party_size, machine.flags)))
+            pipe.send(
+                Cost(*topology.compile(target.platform, text, party_size, is_spmd, machine.flags))
+            )
         except RuntimeError as error:
             pipe.send(str(error).strip())

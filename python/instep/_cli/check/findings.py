@@ -2,18 +2,27 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from instep._cli.check.machines import Slice
 
 T = TypeVar("T")
 
 
+class Piece(NamedTuple):
+    text: str
+    # How many replicas meet in it.
+    party_size: int
+    # What the pieces before it have left on the device.
+    held_bytes: int
+    # Under SPMD, the op and line of each call. Otherwise empty.
+    places: list[str]
+
+
 @dataclass
 class Program:
     digest: int
-    # For each: its text, how many replicas meet in it, and the bytes that those before have left.
-    pieces: list[tuple[str, int, int]]
+    pieces: list[Piece]
     runs: int
     # The one that ended it.
     line: str
@@ -26,7 +35,12 @@ class Program:
     traffic_bytes: float
     # The kind, the size of the group, the bytes that a member gives, and the line.
     collectives: list[tuple[str, int, int, str]]
+    # Under SPMD, the size and description of each large array that no device holds only a part of.
+    whole_arrays: list[tuple[int, str]]
     replicas: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.pieces = [Piece(*each) for each in self.pieces]
 
 
 @dataclass

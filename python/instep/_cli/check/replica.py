@@ -95,6 +95,15 @@ class Player:
         work()
         self._end()
 
+    def become_only_host(self) -> int:
+        if job.ordinal() != 0:
+            job.leave()
+            replica.flush_output()
+            os._exit(0)
+        core.rehearse_spmd(self._slice.devices)
+        job.go_on_alone()
+        return self._slice.devices
+
     def new_store(self) -> dist.Store:
         file = dist.FileStore(str(self._scratch / "store"), -1)
         return dist.PrefixStore(str(next(self._meetings)), file)

@@ -1,6 +1,5 @@
 """A check's findings, as the data that `--json` prints, and as text made from that."""
 
-import collections
 import dataclasses
 import math
 import re
@@ -13,6 +12,8 @@ from instep._cli.check.cures import Cure
 from instep._cli.check.findings import Findings, Program
 from instep._cli.check.footprint import Footprint
 from instep._cli.check.machines import MARGIN, Slice
+from instep._launch import traffic
+from instep._launch.traffic import size_of
 
 Facts = dict[str, Any]
 
@@ -82,7 +83,7 @@ def _largest_array(text: str) -> str:
     if not arrays:
         return ""
     size, shape, line = max(arrays, key=lambda array: array[0])
-    return f" Its largest result has shape {shape} and takes {_size(size)}, at or after {line}."
+    return f" Its largest result has shape {shape} and takes {size_of(size)}, at or after {line}."
 
 
 def _program(number: int, program: Program, found: Footprint | Refusal, target: Slice) -> Facts:
@@ -92,13 +93,14 @@ def _program(number: int, program: Program, found: Footprint | Refusal, target: 
         culprit = f" for {found.op} at {found.line or program.line}" if found.op else ""
         error = f"{title} does not compile{culprit}: {found.message}"
     else:
+        program = dataclasses.replace(program, collectives=program.collectives + found.collectives)
         memory = found.parts | {"total": found.total}
         if not found.is_exact or found.total > target.usable_bytes:
-            need = "at least " * (not found.is_exact) + _size(found.total)
-            largest = _largest_array("".join(text for text, *_ in program.pieces))
+            need = "at least " * (not found.is_exact) + size_of(found.total)
+            largest = _largest_array("".join(piece.text for piece in program.pieces))
             error = (
                 f"{title} does not fit: it needs {need} on each device, where a program may take "
-                f"{_size(target.usable_bytes)}.{largest}"
+                f"{size_of(target.usable_bytes)}.{largest}"
             )
     return {
         "number": number,
@@ -109,7 +111,8 @@ def _program(number: int, program: Program, found: Footprint | Refusal, target: 
         "flops": sum(program.flops.values()),
         "traffic_bytes": int(program.traffic_bytes),
         "estimated_seconds": target.peaks and _estimate(program, target.peaks),
-        "collectives": _collectives(program),
+        "collectives": traffic.summed(program.collectives),
+        "whole_arrays": traffic.whole_arrays(program.whole_arrays),
         "error": error,
     }
 
@@ -129,16 +132,6 @@ def _estimate(program: Program, peaks: Peaks) -> dict[str, float]:
     return parts | {"total": sum(parts.values())}
 
 
-def _collectives(program: Program) -> list[Facts]:
-    sizes = collections.defaultdict(list)
-    for kind, group, size, line in program.collectives:
-        sizes[kind, group, line].append(size)
-    return [
-        {"kind": kind, "group_size": group, "line": line, "count": len(each), "bytes": sum(each)}
-        for (kind, group, line), each in sizes.items()
-    ]
-
-
 def describe(facts: Facts) -> str:
     target = facts["slice"]
     failures = [f"FAILED: {error}" for error in facts["errors"]]
@@ -146,8 +139,8 @@ def describe(facts: Facts) -> str:
         return "\n\n".join(failures)
     paragraphs = [
         f"{target['name']}: {_counted(target['devices'], 'device')} ({target['kind']}), with "
-        f"{_size(target['device_bytes'])} each, of which a program may take "
-        f"{_size(target['usable_bytes'])}. That leaves a margin of {MARGIN:.0%}.\n"
+        f"{size_of(target['device_bytes'])} each, of which a program may take "
+        f"{size_of(target['usable_bytes'])}. That leaves a margin of {MARGIN:.0%}.\n"
         f"Recorded {_counted(facts['steps'], 'step')} on "
         f"{_replicas(facts['replicas'])}, for which it compiles "
         f"{_counted(len(facts['programs']), 'program')}.",
@@ -161,7 +154,7 @@ def describe(facts: Facts) -> str:
         most = max(program["memory_bytes"]["total"] for program in facts["programs"])
         paragraphs.append(
             f"PASSED: every program compiles for {target['name']} and fits. The largest takes "
-            f"{_size(most)} of {_size(target['usable_bytes'])}."
+            f"{size_of(most)} of {size_of(target['usable_bytes'])}."
         )
         if facts["stopped_at"]:
             paragraphs[-1] += (
@@ -177,7 +170,7 @@ def _describe_cure(cure: Facts | None) -> str:
             "No sharding was found to fit. Lower the batch size or the length, checkpoint "
             "activations, or spread the model with instep.parallelize and a tensor axis."
         )
-    layout, need = f'shard="{cure["shard"]}"', _size(cure["needed_bytes"])
+    layout, need = f'shard="{cure["shard"]}"', size_of(cure["needed_bytes"])
     if cure["is_checked"]:
         return f"It would fit with {layout}: checked so, its largest program takes {need}."
     return (
@@ -192,22 +185,18 @@ def _program_lines(program: Facts, facts: Facts) -> Iterator[str]:
     yield f"Program {program['number']}: {runs}{where}, ends at {program['line']}"
     if memory := program["memory_bytes"]:
         total, limit = memory["total"], facts["slice"]["usable_bytes"]
-        parts = [f"{k.replace('_', ' ')} {_size(n)}" for k, n in memory.items() if k != "total"]
-        yield f"memory: {_size(total)} of {_size(limit)} ({total / limit:.0%})"
+        parts = [f"{k.replace('_', ' ')} {size_of(n)}" for k, n in memory.items() if k != "total"]
+        yield f"memory: {size_of(total)} of {size_of(limit)} ({total / limit:.0%})"
         yield f"  {', '.join(parts)}"
     else:
         yield "does not compile"
-    yield f"FLOPs of products: {program['flops']:.3g}, traffic: {_size(program['traffic_bytes'])}"
+    yield f"FLOPs of products: {program['flops']:.3g}, traffic: {size_of(program['traffic_bytes'])}"
     if seconds := program["estimated_seconds"]:
         times = {name: f"{1e3 * each:,.1f} ms" for name, each in seconds.items()}
         total = times.pop("total")
         yield f"time, estimated from published peaks and not measured: {total}"
         yield f"  {', '.join(f'{name} {each}' for name, each in times.items())}"
-    for each in program["collectives"]:
-        yield (
-            f"{each['count']} {each['kind']} among {each['group_size']}, {_size(each['bytes'])}, "
-            f"at {each['line']}"
-        )
+    yield from traffic.lines_of(program)
 
 
 def _remarks(facts: Facts) -> Iterator[str]:
@@ -235,10 +224,3 @@ def _counted(count: int, noun: str) -> str:
 
 def _replicas(ordinals: list[int]) -> str:
     return f"replica{'s' * (len(ordinals) != 1)} {', '.join(map(str, ordinals))}"
-
-
-def _size(count: int) -> str:
-    for power, unit in (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB"):
-        if count >= 1 << power:
-            return f"{count / (1 << power):.2f} {unit}"
-    return f"{count} B"

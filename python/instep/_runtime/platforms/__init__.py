@@ -71,19 +71,19 @@ class Platform:
         is_installed = self.name in PLUGINS and _installed(self.name) == self.plugin
         return self.name if is_installed else self.plugin
 
-    def prepare(self, place: Place | None = None) -> core.Platform:
+    def prepare(self, place: Place | None = None, spmd_devices: int = 0) -> core.Platform:
         """For a process that is about to start its client. `place` is given if it has peers."""
         if not joins_processes(self.name):
-            return core.Platform(self.plugin, {})
+            return core.Platform(self.plugin, {}, spmd_devices)
         options: Options = {}
         if accelerator := _ACCELERATORS.get(self.name):
             # A scheduler may show each process its own device and no other.
             is_own = os.environ.get(accelerator.VISIBLE) and self.device_count() == 1
             self.require(place.local_size if place and not is_own else 1)
-            options = accelerator.prepare(place)
+            options = accelerator.prepare(place, has_whole_host=spmd_devices > 1)
         elif place:
             options = {"node_id": place.ordinal, "num_nodes": place.size}
-        prepared = core.Platform(self.plugin, options)
+        prepared = core.Platform(self.plugin, options, spmd_devices)
         if place:
             # The CUDA plugin gives its peers two minutes, whatever the job's timeout.
             place.gather("ready")

@@ -24,7 +24,7 @@ def is_loaded() -> bool:
     return "/libcuda.so" in Path("/proc/self/maps").read_text(errors="replace")
 
 
-def prepare(place: Place | None) -> Options:
+def prepare(place: Place | None, has_whole_host: bool = False) -> Options:
     """The variables for memory are torch_xla's."""
     options: Options = {
         "allocator": "cuda_async" if _flag("PJRT_ALLOCATOR_CUDA_ASYNC") else "default",
@@ -32,10 +32,11 @@ def prepare(place: Place | None) -> Options:
         "preallocate": _flag("PJRT_ALLOCATOR_PREALLOCATE"),
         "memory_fraction": memory_fraction(),
     }
-    if place:
+    if place and not has_whole_host:
         # The others stay visible to NCCL, which reaches them directly.
-        own = place.local_ordinal if count() > 1 else 0
-        options |= {"visible_devices": [own], "node_id": place.ordinal, "num_nodes": place.size}
+        options["visible_devices"] = [place.local_ordinal if count() > 1 else 0]
+    if place:
+        options |= {"node_id": place.ordinal, "num_nodes": place.size}
     return options
 
 

@@ -40,7 +40,7 @@ def refuse_if_held() -> None:
         )
 
 
-def prepare(place: Place | None) -> Options:
+def prepare(place: Place | None, has_whole_host: bool = False) -> Options:
     """Sets the variables that libtpu reads when it is loaded."""
     global _holder
     if "7x" in attached_chips():
@@ -49,7 +49,7 @@ def prepare(place: Place | None) -> Options:
             "Use v6e or earlier, or PJRT_DEVICE=CPU."
         )
     if _holder != os.getpid():
-        os.environ.update(_among_peers(place) if place else _alone())
+        os.environ.update(_among_peers(place, has_whole_host) if place else _alone())
         if not attached_chips():
             os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # This is no machine of the cloud's.
         # torch_xla, which also runs a process for each chip, has seen this barrier hang.
@@ -70,9 +70,10 @@ def _alone() -> dict[str, str]:
     }
 
 
-def _among_peers(place: Place) -> dict[str, str]:
+def _among_peers(place: Place, has_whole_host: bool) -> dict[str, str]:
     chips = _visible_chips()
-    bounds = _process_bounds(place)
+    own = chips if has_whole_host else [chips[place.local_ordinal % len(chips)]]
+    bounds = _bounds_of_hosts(place) if has_whole_host else _process_bounds(place)
     with socket.socket() as probe:
         probe.bind(("", 0))
         port = probe.getsockname()[1]
@@ -81,13 +82,23 @@ def _among_peers(place: Place) -> dict[str, str]:
         addresses = place.gather("tpu", f"{host}:{port}")
     return {
         "TPU_PROCESS_BOUNDS": _spelled(bounds),
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
-        VISIBLE: chips[place.local_ordinal % len(chips)],
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": _spelled(_host_bounds(len(own), _BOUNDS)),
+        VISIBLE: ",".join(own),
         "TPU_PROCESS_ADDRESSES": ",".join(addresses),
         "TPU_PROCESS_PORT": str(port),
         "CLOUD_TPU_TASK_ID": str(place.ordinal),
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
+
+
+def _bounds_of_hosts(place: Place) -> tuple[int, ...]:
+    bounds = _read_bounds("TPU_HOST_BOUNDS")
+    if not bounds or math.prod(bounds) != place.size:
+        raise ValueError(
+            f"SPMD on {place.size} TPU hosts needs to know how they lie. Set TPU_HOST_BOUNDS on "
+            "each, such as 2,2,1 for the four hosts of a 4x4 slice."
+        )
+    return bounds
 
 
 def _process_bounds(place: Place) -> tuple[int, ...]:

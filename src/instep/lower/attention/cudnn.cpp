@@ -36,7 +36,9 @@ std::string configuration(const Attention& a, const std::vector<std::string>& pr
       R"("fmha_scale": )", std::setprecision(17), usual_scale(a),
       R"(, "intermediate_tensor_shape": {"element_type": ")",
       a.query.dtype() == DType::kBF16 ? "BF16" : "F16", R"(", "dimensions": [)",
-      join(a.pairs().shape), R"(], "layout": {"minor_to_major": [3, 2, 1, 0]}, )",
+      context().target().is_partitioned() ? text("<b>, <h>, ", a.query.size(2), ", ", a.key.size(2))
+                                          : join(a.pairs().shape),
+      R"(], "layout": {"minor_to_major": [3, 2, 1, 0]}, )",
       R"("is_dynamic_dimension": [false, false, false, false]}, "is_flash_attention": true, )",
       R"("mask_type": ")", a.is_causal ? "CAUSAL" : "NO_MASK", R"(", "max_seg_per_batch": 1, )",
       join(products), "}}");
@@ -54,6 +56,12 @@ Values call_cudnn(const Attention& a, std::string target, Values operands,
       vendor_call(std::move(target), configuration(a, products), operands, results, orders);
   context().weigh(std::ssize(products) * element_count(a.pairs().shape) * a.key.size(3) /
                   (a.is_causal ? 2 : 1));
+  if (context().target().is_partitioned()) {
+    const auto word = [](const char* of_heads) {
+      return [=](Value x) { return x.rank() == 4 ? of_heads : x.rank() == 3 ? "bh." : "."; };
+    };
+    context().divide_by(join(operands, ",", word("b.h.")) + "->" + join(found, ",", word("bh..")));
+  }
   found.pop_back();
   return found;
 }

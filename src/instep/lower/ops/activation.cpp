@@ -35,7 +35,8 @@ Value try_gelu_kernel(const std::string& name, const Values& operands,
       !std::ranges::all_of(operands, is_plain)) {
     return {};
   }
-  return call_cpu_kernel(name, operands, {operands[0].type()})[0];
+  return call_cpu_kernel(name, join(std::vector(operands.size(), kAnyDim), ",") + "->" + kAnyDim,
+                         operands, {operands[0].type()})[0];
 }
 
 Value gelu_by_kernel(Value x, const std::string& approximate) {

@@ -70,8 +70,10 @@ Values call_attention_kernel(const std::string& name, const Attention& a, const 
                              std::vector<Type> results, const Dims& order) {
   Values operands{a.query, a.key, a.value, a.mask, a.scale, a.seeds, a.chance};
   operands.insert(operands.end(), saved.begin(), saved.end());
+  const std::string rule =
+      text("bh*,bh*,bh*,bh..,,bh,", saved.empty() ? "" : ",bh*,bh*,bh*", "->bh*,bh*,bh*,bh*");
   return call_cpu_kernel(
-      name, operands, std::move(results),
+      name, rule, operands, std::move(results),
       {{"is_causal", int64_t{a.is_causal}}, {"is_pytorchs", int64_t{a.is_pytorchs}}}, order);
 }
 
@@ -98,7 +100,10 @@ Values differentiate_by_kernel(const Attention& a, const Saved& saved, bool want
   for (const int i : {1, 2}) {
     if (are_apart) results[i] = {DType::kF32, with_size(results[i].shape, 1, a.query.size(1))};
   }
-  if (wants_mask_grad) results.push_back({DType::kF32, {element_count(a.pairs().shape)}});
+  if (wants_mask_grad) {
+    results.push_back(
+        {DType::kF32, {a.query.size(0), a.query.size(1), a.query.size(2) * a.key.size(2)}});
+  }
   Values grads =
       call_attention_kernel("attention_backward", a, {saved.grad, saved.output, saved.log_sum_exp},
                             results, kLengthFirst);

@@ -49,6 +49,11 @@ void move_towards(Value average, Value sample, const Number& momentum) {
   context().update(average, context().seal(moved));
 }
 
+// Its statistics could not span several devices.
+bool suits_batch_kernel(Value x) {
+  return suits_widening_kernel({x}) && !context().target().is_partitioned();
+}
+
 Values batch_norm(Value x, Value weight, Value bias, Value running_mean, Value running_variance,
                   bool is_training, const Number& momentum, double epsilon) {
   const DType statistics = parameter_dtype(x, {weight, bias, running_mean, running_variance});
@@ -65,10 +70,10 @@ Values batch_norm(Value x, Value weight, Value bias, Value running_mean, Value r
     move_towards(running_mean, mean, momentum);
     move_towards(running_variance, variance * (count / (count - 1)), momentum);
   };
-  if (suits_widening_kernel({x})) {
+  if (suits_batch_kernel(x)) {
     const Type each{DType::kF32, {x.size(1)}};
     const Values results =
-        call_cpu_kernel("batch_norm", {x, widened(weight), widened(bias)},
+        call_cpu_kernel("batch_norm", "", {x, widened(weight), widened(bias)},
                         {x.type(), each, each, each}, {{"epsilon", epsilon}}, format_of({x}));
     track(results[1], results[2]);
     return with_statistics_as(statistics, {results[0], results[1], results[3]});
@@ -87,13 +92,13 @@ Values batch_norm_backward(Value grad, Value x, Value weight, Value running_mean
                            double epsilon, const std::vector<bool>& wanted) {
   const DType statistics = parameter_dtype(x, {weight, running_mean, running_variance});
   require(grad.type() == x.type(), "the gradient does not match");
-  if (is_training && suits_widening_kernel({x})) {
+  if (is_training && suits_batch_kernel(x)) {
     const Type each{DType::kF32, {x.size(1)}};
     mean = widened(mean);
     scale = widened(scale);
     require(mean && scale && mean.type() == each && scale.type() == each, "no statistics");
     const Values grads =
-        call_cpu_kernel("batch_norm_backward", {grad, x, widened(weight), mean, scale},
+        call_cpu_kernel("batch_norm_backward", "", {grad, x, widened(weight), mean, scale},
                         {x.type(), each, each}, {}, format_of({x}));
     return only_wanted(with_statistics_as(statistics, grads), wanted);
   }
@@ -130,9 +135,10 @@ Values group_norm(Value x, Value weight, Value bias, int64_t /*samples*/, int64_
   const Value mean = mean_along(grouped(x, groups), {2});
   if (suits_group_kernel(x)) {
     const Type each{DType::kF32, {x.size(0), groups}};
-    return with_statistics_as(statistics,
-                              call_cpu_kernel("group_norm", {x, widened(weight), widened(bias)},
-                                              {x.type(), each, each}, {{"epsilon", epsilon}}));
+    return with_statistics_as(
+        statistics,
+        call_cpu_kernel("group_norm", "n*,,->n*,n*,n*", {x, widened(weight), widened(bias)},
+                        {x.type(), each, each}, {{"epsilon", epsilon}}));
   }
   const Value centered = grouped(x, groups) - mean;
   const Value scale = rsqrt(mean_along(centered * centered, {2}) + epsilon);
@@ -152,7 +158,7 @@ Values group_norm_backward(Value grad, Value x, Value mean, Value scale, Value w
                 scale.shape() == saved && (!weight || weight.shape() == Shape{x.size(1)}),
             "the statistics do not match");
     const Type each{DType::kF32, {x.size(0), x.size(1)}};
-    Values grads = call_cpu_kernel("group_norm_backward",
+    Values grads = call_cpu_kernel("group_norm_backward", "n*,n*,,n*,n*->n*,n*,n*",
                                    {grad, x, widened(weight), widened(mean), widened(scale)},
                                    {x.type(), each, each});
     for (const int i : {1, 2}) grads[i] = reduce_sum(grads[i], {0});

@@ -59,7 +59,8 @@ class Convolution {
   // The bias may be null.
   Value response(Value image, Value filter, Value bias = {}) const {
     if (image.count() == 0) return zeros(response_);
-    if (suits_cpu_kernel({image})) return call("response", {image, filter, bias}, response_);
+    if (suits_cpu_kernel({image}))
+      return call("response", "ni*,oi*,+o->no*", {image, filter, bias}, response_);
     const auto slides = each_slide([&](int64_t i) -> Slide {
       return {stride_[i], padding_[i], overhang(i), 1, dilation_[i]};
     });
@@ -68,7 +69,8 @@ class Convolution {
 
   Value image(Value response, Value filter, Value bias = {}) const {
     if (response.count() == 0) return zeros(image_);
-    if (suits_cpu_kernel({response})) return call("image", {response, filter, bias}, image_);
+    if (suits_cpu_kernel({response}))
+      return call("image", "no*,oi*,+i->ni*", {response, filter, bias}, image_);
     Shape turned = filter_;
     turned[0] = image_[1];
     turned[1] = filter_[0] / groups_;
@@ -83,7 +85,8 @@ class Convolution {
 
   Value filter(Value image, Value response) const {
     if (image.count() == 0) return zeros(filter_);
-    if (suits_cpu_kernel({image})) return call("filter", {image, response}, filter_);
+    if (suits_cpu_kernel({image}))
+      return call("filter", "ni*,no*->oi*", {image, response}, filter_);
     const auto slides = each_slide([&](int64_t i) -> Slide {
       return {dilation_[i], padding_[i], overhang(i), 1, stride_[i]};
     });
@@ -120,8 +123,12 @@ class Convolution {
     return finish(broadcast_to(constant(context(), dtype_, 0), shape));
   }
 
-  Value call(const std::string& part, const Values& operands, const Shape& shape) const {
-    return call_cpu_kernel("convolution_" + part, operands, {{dtype_, shape}},
+  Value call(const std::string& part, std::string rule, const Values& operands,
+             const Shape& shape) const {
+    // A range of channels would not be a range of groups.
+    if (groups_ > 1)
+      std::ranges::replace_if(rule, [](char c) { return c == 'i' || c == 'o'; }, '.');
+    return call_cpu_kernel("convolution_" + part, rule, operands, {{dtype_, shape}},
                            {{"stride", stride_},
                             {"padding", padding_},
                             {"dilation", dilation_},

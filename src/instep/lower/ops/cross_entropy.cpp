@@ -24,14 +24,14 @@ void require_rows(Value logits, Value labels) {
 
 Value label_log_probability(Value logits, Value labels) {
   require_rows(logits, labels);
-  return call_cpu_kernel("label_log_probability", {logits, labels},
+  return call_cpu_kernel("label_log_probability", "r.,r->r", {logits, labels},
                          {{DType::kF32, labels.shape()}})[0];
 }
 
 Value label_log_probability_backward(Value logits, Value labels, Value grad) {
   require_rows(logits, labels);
   require(grad.type() == Type{DType::kF32, labels.shape()}, "the gradient does not match");
-  return call_cpu_kernel("label_log_probability_backward", {logits, labels, grad},
+  return call_cpu_kernel("label_log_probability_backward", "r.,r,r->r.", {logits, labels, grad},
                          {logits.type()})[0];
 }
 

@@ -13,7 +13,7 @@ void require_dense(bool sparse) {
 Value sum_rows(Value rows, Value index, int64_t count) {
   const Type table{rows.dtype(), {count, rows.size(1)}};
   if (count > 0 && suits_cpu_kernel({rows})) {
-    return call_cpu_kernel("sum_rows", {rows, index}, {table})[0];
+    return call_cpu_kernel("sum_rows", "rw,r->w", {rows, index}, {table})[0];
   }
   return put(zeros(table.dtype, table.shape), 0, index, rows, add);
 }

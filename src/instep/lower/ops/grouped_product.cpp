@@ -120,8 +120,9 @@ Value grouped_product(Value a, Value b, Value offsets, Value bias, std::optional
           "unsuitable operands");
   if (!offsets) {
     const Value plain = convert(matmul(a, b, arithmetic_dtype(a.dtype())), a.dtype());
-    return suits_cpu_kernel({a, b}) ? call_cpu_kernel("matmul", {a, b, {}}, {plain.type()})[0]
-                                    : plain;
+    return suits_cpu_kernel({a, b})
+               ? call_cpu_kernel("matmul", "bmk,bkn,->bmn", {a, b, {}}, {plain.type()})[0]
+               : plain;
   }
   const int64_t groups = a.rank() == 3 ? a.size(0) : b.rank() == 3 ? b.size(0) : offsets.count();
   require(offsets.type() == Type{DType::kI32, {groups}}, "unsuitable offsets");
@@ -133,8 +134,9 @@ Value grouped_product(Value a, Value b, Value offsets, Value bias, std::optional
   const Value before = slice_dim(pad(offsets, scalar_like(offsets, 0), {1}, {0}), 0, 0, groups);
   context().check_values(offsets >= before, "offs must not be negative, nor decrease.");
   const Value ends = clamp(convert(offsets, DType::kI64), 0, length);
+  const char* const rule = a.rank() == 3 ? "mk,k.,->m." : b.rank() == 3 ? "k,kn,->n" : "m.,n,->mn";
   if (suits_cpu_kernel({a, b}))
-    return call_cpu_kernel("grouped_matmul", {a, b, ends}, {{a.dtype(), shape}})[0];
+    return call_cpu_kernel("grouped_matmul", rule, {a, b, ends}, {{a.dtype(), shape}})[0];
   if (a.rank() == 3) return turned(by_rows(turned(b), turned(a), ends));
   return b.rank() == 3 ? by_rows(a, b, ends) : by_terms(a, b, ends);
 }

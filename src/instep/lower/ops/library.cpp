@@ -34,7 +34,7 @@ torch::jit::Stack run_on_samples(const Arguments& arguments) {
   return stack;
 }
 
-Values call_kernel(Context& context, std::vector<Type> types) {
+Values call_kernel(Context& context, std::vector<Type> types, std::string_view rule = "") {
   const Arguments& arguments = context.arguments();
   Values operands;
   for (size_t i = 0; i < arguments.values.size(); ++i) {
@@ -42,7 +42,7 @@ Values call_kernel(Context& context, std::vector<Type> types) {
   }
   // An error inside a program would cost the step all its results, so it comes out as a flag.
   types.push_back({.dtype = DType::kBool});
-  Values results = call_cpu_kernel("library", operands, types,
+  Values results = call_cpu_kernel("library", rule, operands, types,
                                    {{"op", arguments.schema.name()},
                                     {"overload", arguments.schema.overload_name()},
                                     {"arguments", encode_arguments(arguments.values)}});
@@ -78,11 +78,13 @@ Values call_library(Context& context) {
   return outputs;
 }
 
-Values by_library(const Values& lowered) { return call_kernel(context(), types_of(lowered)); }
+Values by_library(const Values& lowered, std::string_view rule) {
+  return call_kernel(context(), types_of(lowered), rule);
+}
 
 Lowering off_the_cpu(Lowering formula) {
   formula.build = [build = std::move(formula.build)](Context& context) {
-    return context.target().has_kernels ? call_library(context) : build(context);
+    return context.target().has_whole_kernels() ? call_library(context) : build(context);
   };
   return formula;
 }

@@ -8,8 +8,8 @@ namespace instep::lower {
 // data. It refuses on a platform that has no CPU kernels.
 Values call_library(Context& context);
 // Likewise, in place of a lowering that has checked the arguments and made contiguous results. That
-// saves running the op to find their types.
-Values by_library(const Values& lowered);
+// saves running the op to find their types. `rule` is that of call_cpu_kernel.
+Values by_library(const Values& lowered, std::string_view rule = "");
 
 // PyTorch's kernel on the CPU platform, which is faster there, and `formula` elsewhere. All its
 // numbers must be constants.

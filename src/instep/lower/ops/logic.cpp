@@ -8,6 +8,12 @@ Value masked_fill(Value x, Value mask, Value value) {
   return select(mask, convert(value, x.dtype()), x);
 }
 
+Values assert_true(Value x, const std::string& message) {
+  require(x.count() == 1, "expected one value");
+  context().check_values(not_equal(x, 0), message);
+  return {};
+}
+
 Value shift_left(Value a, Value b) { return a << b; }
 Value shift_right(Value a, Value b) { return a >> b; }
 
@@ -45,6 +51,8 @@ INSTEP_POINTWISE("logical_not", kLogical, [](Value x) { return ~x; });
 
 INSTEP_POINTWISE("where.self", kExact,
                  [](Condition condition, Value a, Value b) { return select(condition, a, b); });
+INSTEP_LOWER("_assert_async.msg", assert_true);
+INSTEP_LOWER("_assert_async", [](Value x) { return assert_true(x, "the value is zero."); });
 INSTEP_LOWER("masked_fill.Tensor", masked_fill);
 INSTEP_LOWER("masked_fill.Scalar", [](Value x, Value mask, const Number& value) {
   return masked_fill(x, mask, value.to(x.dtype()));

@@ -22,7 +22,7 @@ Value product(Value a, Value b, Value bias = {}) {
   if (bias) result = result + broadcast_to(widened(bias), result.shape());
   result = convert(result, a.dtype());
   if (!suits_cpu_kernel({a, b, bias})) return result;
-  return call_cpu_kernel("matmul", {a, b, bias}, {result.type()})[0];
+  return call_cpu_kernel("matmul", "bmk,bkn,+bmn->bmn", {a, b, bias}, {result.type()})[0];
 }
 
 template <int64_t kRank>

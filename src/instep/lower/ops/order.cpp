@@ -12,15 +12,20 @@ namespace {
 // On the CPU, XLA compares all pairs to find some.
 bool prefers_library(int64_t work) {
   constexpr int64_t kLeastWork = 16'384;
-  return context().target().has_kernels && work >= kLeastWork;
+  return context().target().has_whole_kernels() && work >= kLeastWork;
 }
 
 // PyTorch's kernel is faster than a sort, and picks among equal values as eager does. A router that
 // starts at zero has nothing else.
-Values picked_as_in_eager(Value x, const Values& lowered) {
-  return context().target().has_kernels && lowered[0].count() > 0 && x.count() > 1
-             ? by_library(lowered)
-             : lowered;
+Values picked_as_in_eager(Value x, const Values& lowered, std::optional<int64_t> dim = {}) {
+  if (!context().target().has_kernels || lowered[0].count() == 0 || x.count() <= 1) return lowered;
+  if (!dim) return by_library(lowered);
+  std::string given = kAnyDim;
+  given.resize(x.rank(), '.');
+  const int64_t place = wrap_dim(*dim, x.rank());
+  given[place] = '.';
+  const std::string picked = std::string(given).erase(place, x.rank() - lowered[0].rank());
+  return by_library(lowered, text(given, "->", picked, ",", picked, ","));
 }
 
 // A tensor sorted along one dimension, with each element's old place.
@@ -73,15 +78,16 @@ Values sort_stable(Value x, std::optional<bool> /*stable*/, int64_t dim, bool de
 
 Values top(Value x, int64_t count, int64_t dim, bool largest) {
   require_numbers(x);
-  return picked_as_in_eager(x,
-                            Sorted(x, dim, largest).first(x.rank() == 0 && count == 0 ? 1 : count));
+  return picked_as_in_eager(
+      x, Sorted(x, dim, largest).first(x.rank() == 0 && count == 0 ? 1 : count), dim);
 }
 
 Values kth_value(Value x, int64_t k, int64_t dim, bool keep) {
   require_numbers(x);
   const Sorted sorted(x, dim);
   require(k >= 1 && k <= sorted.size(), "k is out of range");
-  return picked_as_in_eager(x, sorted.at(integer_constant(context(), DType::kI64, k - 1), keep));
+  return picked_as_in_eager(x, sorted.at(integer_constant(context(), DType::kI64, k - 1), keep),
+                            dim);
 }
 
 template <bool kSkipsNan>
@@ -95,7 +101,7 @@ Values middle_of(Value x, int64_t dim, bool keep) {
 
 template <bool kSkipsNan>
 Values median(Value x, int64_t dim, bool keep) {
-  return picked_as_in_eager(x, middle_of<kSkipsNan>(x, dim, keep));
+  return picked_as_in_eager(x, middle_of<kSkipsNan>(x, dim, keep), dim);
 }
 
 template <bool kSkipsNan>

@@ -68,7 +68,7 @@ Values max_pool(Value x, const Shape& sizes, const Shape& strides, const Shape& 
   const Windows windows = windows_of(x, kRank, sizes, strides, padding, dilations, rounds_up);
   const Values best = reduce_windows({x, pooled_places(x, kRank)}, no_winner(x), windows, winner);
   if (kRank == 2 && x.rank() == 4 && suits_cpu_kernel({x})) {
-    return call_cpu_kernel("max_pool2d", {x}, types_of(best),
+    return call_cpu_kernel("max_pool2d", "nc*->nc*,nc*", {x}, types_of(best),
                            {{"size", sizes},
                             {"stride", strides.empty() ? sizes : strides},
                             {"padding", padding},
@@ -99,7 +99,8 @@ Value max_pool_backward(Value grad, Value x) {
   if (kRank != 2 || x.rank() != 4 || !suits_float32_kernel({grad, x})) return plain;
   require(grad.rank() == 4 && grad.size(0) == x.size(0) && grad.size(1) == x.size(1),
           "the gradient does not match");
-  return call_cpu_kernel("max_pool2d_backward", {grad, place}, {x.type()}, {}, format_of({x}))[0];
+  return call_cpu_kernel("max_pool2d_backward", "nc*,nc*->nc*", {grad, place}, {x.type()}, {},
+                         format_of({x}))[0];
 }
 
 template <int kRank>

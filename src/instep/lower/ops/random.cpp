@@ -1,3 +1,5 @@
+#include "instep/hlo/random.h"
+
 #include <numbers>
 
 #include "instep/hlo/sort.h"
@@ -7,12 +9,25 @@
 namespace instep::lower {
 namespace {
 
+// The kernel makes each device's part of the same bits, and learns where that lies from the first
+// of its indices along each dimension.
+Value draw_parts_by_kernel(Value state, const Type& type) {
+  Values operands{state};
+  std::string letters = kAnyDim;
+  letters.resize(type.rank(), '.');
+  for (const int64_t size : type.shape) operands.push_back(places({size}, 0));
+  return call_cpu_kernel("random_part", text(",", join(letters, ","), "->", letters), operands,
+                         {type}, {{"whole", type.shape}})[0];
+}
+
 Value draw_bits(const Type& type) {
   const Value state = context().random_state();
-  if (!context().target().has_kernels || element_count(type.shape) == 0) {
-    return random_bits(state, type);
-  }
-  return call_cpu_kernel("random_bits", {state}, {type})[0];
+  const target::Target& target = context().target();
+  const int64_t count = element_count(type.shape);
+  if (target.is_partitioned() && count > 1)
+    return target.has_kernels ? draw_parts_by_kernel(state, type) : random_elements(state, type);
+  if (!target.has_kernels || count == 0) return random_bits(state, type);
+  return call_cpu_kernel("random_bits", "", {state}, {type})[0];
 }
 
 int digits_of(DType dtype) {
@@ -43,7 +58,9 @@ Value uniform(Value x, const Number& from, const Number& to) {
 
 // Box and Muller's transform.
 Value unit_normal(Value x) {
-  const Value pairs = unit_uniform(arithmetic_dtype(x.dtype()), {2, x.count()});
+  Shape shape = x.shape();
+  shape.insert(shape.begin(), 2);
+  const Value pairs = unit_uniform(arithmetic_dtype(x.dtype()), shape);
   const Value radius = sqrt(-2 * log1p(-slice_dim(pairs, 0, 0, 1)));
   return reshape(radius * cos(2 * std::numbers::pi * slice_dim(pairs, 0, 1, 2)), x.shape());
 }

@@ -45,7 +45,7 @@ Values recur(Value weights, const Shape& step_sizes, int64_t cell, bool is_rever
                           Type{DType::kF32, {weights.size(0)}}},
           "the operands do not match");
   return call_cpu_kernel(
-      "recur", {weights, hidden, memory, inputs, bias},
+      "recur", "", {weights, hidden, memory, inputs, bias},
       {layer.state, layer.state, layer.rows(), layer.rows(), layer.rows(notes_of(layer.cell))},
       layer.attributes);
 }
@@ -61,7 +61,7 @@ Values recur_backward(Value weights, const Shape& step_sizes, int64_t cell, bool
           "the operands do not match");
   std::vector results{layer.state, layer.state, layer.rows(gates_of(layer.cell))};
   if (layer.cell == Cell::kGru) results.push_back(results.back());
-  Values grads = call_cpu_kernel("recur_backward", operands, results, layer.attributes);
+  Values grads = call_cpu_kernel("recur_backward", "", operands, results, layer.attributes);
   grads.resize(4);
   return grads;
 }

@@ -1,3 +1,5 @@
+#include <torch/library.h>
+
 #include "instep/lower/arrays.h"
 #include "instep/lower/pointwise.h"
 
@@ -75,5 +77,15 @@ INSTEP_LOWER("triu", [](Value x, const Number& diagonal) {
   return select(diagonal_index(x) >= diagonal.to(DType::kI64), x, 0);
 });
 
+// A contiguous copy, whose array has the tensor's own shape. SPMD's marks are of such arrays.
+INSTEP_LOWER("instep::in_own_shape", [](Value x) {
+  context().keep_on_device();
+  context().keep_exact(x);
+  return x;
+});
+
 }  // namespace
+
+TORCH_LIBRARY_FRAGMENT(instep, library) { library.def("in_own_shape(Tensor x) -> Tensor"); }
+
 }  // namespace instep::lower

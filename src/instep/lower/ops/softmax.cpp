@@ -31,7 +31,8 @@ Value softmax(Value x, int64_t dim, bool half_to_float) {
   require(!half_to_float, "a conversion to float");
   const Dims dims = along(x, dim);
   if (suits_kernel({x}, dims)) {
-    return call_cpu_kernel(kLog ? "log_softmax" : "softmax", {x}, {x.type()})[0];
+    return call_cpu_kernel(kLog ? "log_softmax" : "softmax", text(kAnyRow, "->", kAnyRow), {x},
+                           {x.type()})[0];
   }
   const Softmax pieces(widened(x), dims, /*masked_rows_are_zero=*/false);
   return convert(context().seal(kLog ? pieces.log_probabilities() : pieces.probabilities()),
@@ -50,8 +51,8 @@ Value softmax_backward(Value grad, Value y, int64_t dim, DType dtype) {
   require(grad.type() == y.type() && dtype == y.dtype(), "the gradient does not match");
   const Dims dims = along(y, dim);
   if (suits_kernel({grad, y}, dims)) {
-    return call_cpu_kernel(kLog ? "log_softmax_backward" : "softmax_backward", {grad, y},
-                           {y.type()})[0];
+    return call_cpu_kernel(kLog ? "log_softmax_backward" : "softmax_backward",
+                           text(kAnyRow, ",", kAnyRow, "->", kAnyRow), {grad, y}, {y.type()})[0];
   }
   grad = widened(grad);
   y = widened(y);

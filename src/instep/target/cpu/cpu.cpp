@@ -43,6 +43,10 @@ void choose_emitters(const graph::Program& program, pjrt::CompileOptions& option
   options.flags["xla_cpu_use_fusion_emitters"] = suits_newer_emitters(program);
 }
 
+void steer_cpu_partitioner(pjrt::CompileOptions& options) {
+  options.flags["xla_disable_hlo_passes"] = std::string("cse_barrier_expander");
+}
+
 }  // namespace
 
 const Target& cpu() {
@@ -62,6 +66,7 @@ const Target& cpu() {
                                   .fuse = fuse_heads,
                                   .place_barriers = place_barriers,
                                   .tune = choose_emitters,
+                                  .steer_partitioner = steer_cpu_partitioner,
                                   .suits_bursts = suits_bursts};
   return kTarget;
 }

@@ -1,0 +1,143 @@
+#include "instep/runtime/spmd_engine.h"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+#include "instep/runtime/parts.h"
+
+namespace instep::runtime {
+namespace {
+
+hlo::Type part_of(const graph::Value& value) {
+  const hlo::Sharding& sharding = *value.outcome->sharding;
+  return sharding.part(sharding.held(value.type));
+}
+
+}  // namespace
+
+SpmdEngine::SpmdEngine(const Platform& platform)
+    : PluginEngine(platform, platform.spmd_devices),
+      first_device_(int64_t{platform.ordinal} * platform.spmd_devices) {
+  partition_among(platform.size * places(), platform.size,
+                  [this](const std::string& module) { return propagate(module); });
+}
+
+hlo::Shape SpmdEngine::tile_at(int place, const hlo::Sharding& sharding, int64_t rank) const {
+  return sharding.tile_of(first_device_ + place, rank);
+}
+
+std::shared_ptr<graph::Outcome> SpmdEngine::upload(int /*place*/, const hlo::Type& type,
+                                                   const void* data) {
+  const auto* bytes = static_cast<const std::byte*>(data);
+  auto outcome = std::make_shared<graph::Outcome>();
+  outcome->on_host = std::make_shared<const std::vector<std::byte>>(bytes, bytes + type.bytes());
+  return outcome;
+}
+
+void SpmdEngine::divide(graph::Outcome& upload, const hlo::Type& type,
+                        const hlo::Sharding* sharding) {
+  const auto whole = upload.on_host.load();
+  upload.sharding = sharding;
+  if (!whole) return;  // Its step failed before it was partitioned.
+  const hlo::Type part = sharding->part(type);
+  std::vector<pjrt::Buffer> parts;
+  std::vector<std::byte> own;
+  for (int place = 0; place < places(); ++place) {
+    if (!sharding->is_whole()) {
+      own.assign(part.bytes(), std::byte{0});
+      for_each_stretch(type, part, tile_at(place, *sharding, type.rank()), 0, whole->size(),
+                       [&](Stretch each) {
+                         std::memcpy(&own[each.in_part], &(*whole)[each.in_whole], each.size);
+                       });
+    }
+    parts.push_back(buffer_of(place, part, sharding->is_whole() ? whole->data() : own.data()));
+  }
+  upload.parts = std::move(parts);
+  if (target().hosts > 1 && sharding->part_count() < target().partitions)
+    upload.origin = stable_hash({reinterpret_cast<const char*>(whole->data()), whole->size()});
+  upload.on_host.store(nullptr);
+}
+
+std::shared_ptr<graph::Outcome> SpmdEngine::upload_parts(const hlo::Type& type,
+                                                         const hlo::Sharding* sharding,
+                                                         std::span<const void* const> parts) {
+  auto outcome = std::make_shared<graph::Outcome>();
+  outcome->sharding = sharding;
+  for (int place = 0; place < places(); ++place)
+    outcome->parts.push_back(buffer_of(place, sharding->part(type), parts[place]));
+  return outcome;
+}
+
+void SpmdEngine::read(const graph::Value& value, size_t offset, std::span<std::byte> destination) {
+  const graph::Outcome& outcome = *value.outcome;
+  if (const auto whole = outcome.on_host.load()) {
+    std::ranges::copy(std::span(*whole).subspan(offset, destination.size()), destination.begin());
+    return;
+  }
+  if (outcome.sharding->is_whole())
+    return read_buffer(value.type, outcome.parts[0], offset, destination);
+  const hlo::Type part = part_of(value);
+  std::set<hlo::Shape> seen;
+  std::vector<std::byte> own;
+  for (int place = 0; place < places(); ++place) {
+    const hlo::Shape tile = tile_at(place, *outcome.sharding, part.rank());
+    if (!seen.insert(tile).second) continue;
+    const auto walk = [&](const std::function<void(Stretch)>& visit) {
+      for_each_stretch(value.type, part, tile, offset, offset + destination.size(), visit);
+    };
+    auto begin = static_cast<size_t>(part.bytes());
+    size_t end = 0;
+    walk([&](Stretch each) {
+      begin = std::min(begin, each.in_part);
+      end = each.in_part + each.size;
+    });
+    if (end == 0) continue;
+    own.resize(end - begin);
+    read_buffer(part, outcome.parts[place], begin, own);
+    walk([&](Stretch each) {
+      std::memcpy(&destination[each.in_whole - offset], &own[each.in_part - begin], each.size);
+    });
+  }
+}
+
+void SpmdEngine::read_part(const graph::Value& value, int place, std::span<std::byte> destination) {
+  if (value.outcome->on_host.load()) return read(value, 0, destination);
+  read_buffer(part_of(value), value.outcome->parts[place], 0, destination);
+}
+
+void SpmdEngine::copy(int /*place*/, const hlo::Type& type, const graph::Outcome& from,
+                      graph::Outcome& to) {
+  to.sharding = from.sharding;
+  for (int place = 0; place < places(); ++place)
+    to.parts.push_back(duplicate(place, from.sharding->part(type), from.parts[place]));
+}
+
+pjrt::CompileOptions SpmdEngine::options_for(const graph::Program& program) const {
+  std::span<const int64_t> ids = devices().ids;
+  if (!program.is_joint) ids = ids.subspan(first_device_, places());
+  return target().partitioner_options({ids.begin(), ids.end()});
+}
+
+std::vector<pjrt::OptimizedProgram::Tiles> SpmdEngine::propagate(const std::string& module) {
+  pjrt::CompileOptions options = target().partitioner_options(devices().ids);
+  options.divides_parameters = true;
+  return compile_module(module, options).optimized().parameter_tiles();
+}
+
+PluginEngine::Launch SpmdEngine::launch(int /*place*/, const graph::Step& step) {
+  Launch launched{.check_count = step.program->check_count};
+  std::vector<std::vector<PJRT_Buffer*>> arguments(places());
+  for (int place = 0; place < places(); ++place) {
+    for (const auto& input : step.inputs) arguments[place].push_back(input->parts[place].get());
+    add_numbers(place, step, launched, arguments[place]);
+  }
+  launched.runs = step.compiled->executable().launch_on_all(arguments);
+  for (size_t i = 0; i < step.outputs.size(); ++i) {
+    for (pjrt::Executable::Run& run : launched.runs)
+      step.outputs[i]->parts.push_back(std::move(run.outputs[i]));
+  }
+  return launched;
+}
+
+}  // namespace instep::runtime
