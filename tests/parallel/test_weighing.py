@@ -90,7 +90,7 @@ def test_labels_on_the_device_are_checked_there_in_the_same_programs(all_on_devi
         found = step(model, x, masking)
     assert_close(found, eager(lambda plain: masking(plain(x), x)))
     assert (grown["compilations"], grown["executions"], grown["fallbacks"]) == (0, 2, {})
-    with pytest.raises(IndexError, match=r"test_weighing\.py"):
+    with pytest.raises(RuntimeError, match=r"test_weighing\.py.*Pass weight="):
         step(model, ids(padded=[3]), masking)
 
 
@@ -127,5 +127,5 @@ def test_two_cross_entropies_must_be_in_one_proportion_on_all_replicas():
     whole = torch.cat([ids(), ids(rows=3)])
     found = launch_by("threads", on_replica, [(ids(), ids(rows=3))], two_heads, 2, replicas=2)
     assert_close(found[0], eager(lambda plain: two_heads(plain(whole), whole)))
-    with pytest.raises(Exception, match=r"test_weighing\.py"):
+    with pytest.raises(Exception, match="Pass weight="):
         launch_by("threads", on_replica, [(ids(), ids(length=9))], two_heads, 2, replicas=2)

@@ -175,9 +175,10 @@ class Weighing:
 
 
 def _require(condition: Tensor) -> None:
-    """Reads nothing. The host checks an index that it has, and the device checks any other."""
-    only = torch.ones(1, dtype=torch.bool, device=condition.device)
+    """Reads nothing. The host checks a condition that it has, and the device checks any other."""
     try:
-        only.index_select(0, condition.logical_not().long().view(1))
-    except IndexError:
+        torch._assert_async(condition, _UNKNOWN_MEAN)
+    except RuntimeError as error:
+        if not str(error).startswith(_UNKNOWN_MEAN):
+            raise
         raise ValueError(_UNKNOWN_MEAN) from None
