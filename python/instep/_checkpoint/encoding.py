@@ -15,6 +15,7 @@ from torch import Tensor
 
 from instep._checkpoint.tensor_file import DTYPES
 from instep._sharding.dtensor import from_dtensor
+from instep._sharding.host_share import HostShare
 from instep._sharding.layout import Layout, all_of, layout_of
 
 _MAPPINGS: dict[str, Any] = {
@@ -35,14 +36,22 @@ class Held:
     layout: Layout
     # Whether replicas that hold the same box must hold the same values, as of a parameter.
     is_alike: bool
+    # In SPMD mode, `local` has the whole shape, and the layout is of this.
+    share: HostShare | None = None
 
     @staticmethod
     def like(parameter: Tensor, local: Tensor) -> "Held":
+        if share := HostShare.of(local):
+            return Held(local, share.layout, True, share)
         if (shard := from_dtensor(local)) is not local:
             parameter = local = shard
         layout = layout_of(parameter)
         is_alike = layout is not None or isinstance(parameter, torch.nn.Parameter)
         return Held(local, layout or all_of(local.shape), is_alike)
+
+    def values(self) -> Tensor:
+        """The local tensor of its layout."""
+        return self.share.download(self.local) if self.share else self.local
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 def chunks_of(name: str, held: Held, pieces: Iterable[Piece], replica: int = 0) -> list[Chunk]:
     """Copies, which training cannot change. They are cut on the CPU, to compile nothing."""
-    local = local_of(held.local).to("cpu", copy=True).resolve_conj().resolve_neg()
+    local = local_of(held.values()).to("cpu", copy=True).resolve_conj().resolve_neg()
     chunks = []
     for piece in pieces:
         values = local[box(piece.local_start, piece.shape)]

@@ -20,6 +20,7 @@ from instep._runtime import job
 from instep._runtime.collectives import barrier, gather_objects
 from instep._sharding.divided_optimizer import DividedOptimizer
 from instep._sharding.dtensor import from_dtensor, of_same_kind
+from instep._sharding.host_share import HostShare
 from instep._sharding.layout import all_of, layout_or_whole, local_shape
 
 
@@ -191,9 +192,9 @@ class _Loading:
         matched = objects.fit_optimizer(name, optimizer, saved, names)
         likes = {index: objects.stepped(optimizer, each) for index, each in matched.items()}
         owners = {
-            value.name: likes[index]
+            value.name: objects.model_for_state(optimizer, likes[index], key)
             for index, entries in saved["state"].items()
-            for value in entries.values()
+            for key, value in entries.items()
             if isinstance(value, Stored)
             and value.shape == layout_or_whole(likes[index]).whole_shape
         }
@@ -207,6 +208,8 @@ class _Loading:
         return objects.for_optimizer(optimizer, state, matched)
 
     def _shard(self, stored: Stored, like: Tensor) -> Tensor:
+        if share := HostShare.by_mark(like):
+            return share.upload(self._assembler.read(stored, share.layout, share.local_shape))
         shard = from_dtensor(like)
         local = self._assembler.read(stored, layout_or_whole(shard), local_shape(shard))
         return of_same_kind(local, like)

@@ -11,6 +11,7 @@ from instep._checkpoint.encoding import Held, Stored
 from instep._checkpoint.frozen_base import frozen_base, left_out
 from instep._sharding.divided_optimizer import MASTER, DividedOptimizer
 from instep._sharding.dtensor import from_dtensor
+from instep._sharding.host_share import HostShare
 from instep._sharding.layout import layout_or_whole
 from instep._sharding.shard import Shard
 
@@ -97,6 +98,12 @@ def optimizer_state(optimizer: Optimizer, names: dict[int, str]) -> dict[str, An
 def stepped(optimizer: Optimizer, parameter: Tensor) -> Tensor:
     """What has the shape and the layout of the optimizer's state for a parameter."""
     return optimizer.share_of(parameter) if isinstance(optimizer, DividedOptimizer) else parameter
+
+
+def model_for_state(optimizer: Optimizer, like: Tensor, key: str) -> Tensor:
+    """What loaded state is laid out as. In SPMD mode, it may have a mark of its own."""
+    old = optimizer.state.get(like, {}).get(key)
+    return old if isinstance(old, Tensor) and HostShare.by_mark(old) else like
 
 
 def _held(entries: dict[str, Any], like: Tensor) -> dict[str, Any]:

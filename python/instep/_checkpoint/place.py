@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from instep._checkpoint.objects import parameters_by_owner
-from instep._runtime import job
+from instep._runtime import job, spmd
 from instep._runtime.mesh import BATCH_AXES, Group, group_along, mesh_of
 from instep._sharding.layout import layout_of
 
@@ -69,4 +69,5 @@ def _tensor_groups(parameter: Tensor) -> list[Group]:
 
 def _checksum(parameters: list[Tensor]) -> int:
     layouts = {repr(layout) for layout in map(layout_of, parameters) if layout}
-    return zlib.crc32("".join(sorted(layouts)).encode())
+    # Hosts in SPMD mode hold one model together, so what replicas had of their own is not theirs.
+    return zlib.crc32(("".join(sorted(layouts)) + "spmd" * spmd.is_on()).encode())

@@ -13,6 +13,7 @@ from instep._checkpoint.encoding import Encoder, decode
 from instep._checkpoint.part import Part
 from instep._checkpoint.place import Place, saved_place
 from instep._data.loader import Loader
+from instep._runtime import spmd
 
 
 def describe(objects: Mapping[str, Any]) -> Any:
@@ -82,6 +83,11 @@ class Saved:
         return dict((self._states[self._index] if self._is_same else own)["loaders"])
 
     def random(self, differ_now: set[str]) -> streams.States:
+        own = self._own_streams(differ_now)
+        # In SPMD mode, the hosts' devices draw one stream together.
+        return own | {"device": self._states[0]["device_random"]} if spmd.is_on() else own
+
+    def _own_streams(self, differ_now: set[str]) -> streams.States:
         here = self._here
         # Without a model, tensor peers cannot be told, and the layout is most likely the saved one.
         if self._is_same or (not here.shards and here.replicas == len(self._states)):

@@ -145,7 +145,7 @@ def _save_gathered(file: Location, state: Snapshot) -> Writing:
         if not held.is_alike:
             own += state.copy(name, state.share[name]) if name in state.share else []
         elif is_first or held.layout.split_over:
-            whole = gather(held.local, held.layout)
+            whole = gather(held.values(), held.layout)
             chunks += [Chunk(name, (0,) * whole.dim(), whole, is_whole=True)] * is_first
     everyones = gather_objects(None if is_first else (state.items, state.replica, own))
     others = [other for other in everyones if other and is_first]

@@ -54,7 +54,7 @@ class Snapshot:
         checksums.mend_rounding(
             checksums.Subject(name, held.local, "", held.layout.pieces)
             for name, held in self.tensors.items()
-            if held.is_alike
+            if held.is_alike and not held.share
         )
         everyones = on_all(self._summarize)
         self.share = comparing.share_out(everyones)
