@@ -5,8 +5,8 @@ from typing import Any
 
 from instep._base.trees import move
 from instep._data.feed import Feed
-from instep._runtime import job
-from instep._runtime.mesh import Mesh
+from instep._runtime import job, spmd
+from instep._runtime.mesh import BATCH_AXES, Mesh, group_along
 
 # Every replica calls these at the end of each epoch.
 epoch_hooks: list[Callable[[], None]] = []
@@ -31,6 +31,11 @@ def loader(
         raise TypeError(f"loader takes a DataLoader, not {type(data_loader).__name__}.")
     if already_split not in (None, True, False):
         raise TypeError(f"already_split must be True, False or None, not {already_split!r:.80}.")
+    if spmd.is_on() and group_along(mesh, *BATCH_AXES).size > 1:
+        raise ValueError(
+            "In SPMD mode every host must have the same batch. Pass Mesh(host=world_size()), or "
+            "use torch_xla's loader with ShardingSpec(minibatch=True)."
+        )
     return Loader(data_loader, mesh, already_split, drop_last)
 
 

@@ -26,7 +26,7 @@ from instep._parallel.save_guard import guard_files
 from instep._parallel.tensor.plans import take_style
 from instep._parallel.tensor.reseeding import agree_on_seed
 from instep._parallel.tensor.splitter import Splitter, join_gradients_of
-from instep._runtime import job, rehearsal
+from instep._runtime import job, rehearsal, spmd
 from instep._runtime.mesh import Group, Mesh, everyone
 from instep._sharding.comparison import equalize, named_state
 from instep._sharding.layout import layout_or_whole, locally
@@ -61,6 +61,12 @@ def parallelize(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"parallelize takes a torch.nn.Module, not {type(model).__name__}.")
+    if spmd.is_on():
+        raise RuntimeError(
+            "parallelize spreads a model over replicas, and in SPMD mode one process drives all of "
+            "a host's devices. Use mark_sharding or SpmdFullyShardedDataParallel, or leave the "
+            "mode off."
+        )
     check_kind("parallelize", shard)
     if rehearsal.director:
         shard = rehearsal.director.sharding_for(model, shard)

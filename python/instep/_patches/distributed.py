@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from torch.distributed.utils import _to_kwargs
 
 from instep._base.native import core
-from instep._runtime import device_module, job, process_group
+from instep._runtime import device_module, job, process_group, spmd
 from instep._runtime.registration import as_bytes
 
 
@@ -34,11 +34,12 @@ def _blind_to_xla(function: Any) -> Any:
 
 
 def as_on_any_device(original: Any, *args: Any, **kwargs: Any) -> Any:
-    return _blind_to_xla(original)(*args, **kwargs)
+    """In SPMD mode, PyTorch's way for torch_xla is the right one."""
+    return (original if spmd.is_on() else _blind_to_xla(original))(*args, **kwargs)
 
 
 def make_groups(original: Any, mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-    if device_type == "xla" and kwargs.get("_init_backend", True):
+    if device_type == "xla" and kwargs.get("_init_backend", True) and not spmd.is_on():
         process_group.ensure_default_group()
     as_on_any_device(original, mesh, device_type, *args, **kwargs)
 

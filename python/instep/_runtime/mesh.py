@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from instep._runtime import job
+from instep._runtime import job, spmd
 
 # Replicas that differ along these get different batches.
 BATCH_AXES = "data", "expert"
@@ -42,6 +42,11 @@ class Mesh:
                 raise ValueError(f"Mesh: {name} must be a positive integer, not {size!r}.")
         self.axes = dict(axes)
         places, replicas = math.prod(axes.values()), job.world_size()
+        if places != replicas and spmd.is_on():
+            raise ValueError(
+                f"{self} arranges replicas, and in SPMD mode one process drives all of a host's "
+                "devices. Use the Mesh of torch_xla.distributed.spmd, or leave the mode off."
+            )
         if places != replicas:
             raise ValueError(
                 f"{self} has {places} places, but the job has {replicas} "

@@ -116,3 +116,4 @@ __getattr__ = _missing.only(
 )
 _missing.install(__name__)
 _narrowing.follow_environment()
+runtime.is_spmd()  # XLA_USE_SPMD takes effect here, before anything counts the replicas.

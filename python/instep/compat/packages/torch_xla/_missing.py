@@ -10,10 +10,6 @@ from typing import Any, NoReturn
 
 from instep._base.user_code import warn_at_users_line
 
-NO_SPMD = (
-    "Instep has no SPMD mode. Use instep.parallelize(model, mesh), with a tensor axis or "
-    'shard="parameters".'
-)
 SEE_DUMP = "To see each program's StableHLO, set INSTEP_DUMP to a folder."
 _NO_KERNELS = (
     "Instep runs no Pallas or JAX kernels. Write it in PyTorch ops; for attention, call "
@@ -23,21 +19,13 @@ _USE_PYTORCH = "Write it in PyTorch ops and Python loops, which Instep compiles 
 
 # Each stands for its submodules too.
 _ADVICE = {
-    "distributed.spmd": NO_SPMD,
     "distributed.data_parallel": "Use torch_xla.launch.",
     "core.xla_builder": _USE_PYTORCH,
     "core.xla_op_registry": _USE_PYTORCH,
     "stablehlo": SEE_DUMP,
-    "experimental.xla_sharding": NO_SPMD,
-    "experimental.spmd_fully_sharded_data_parallel": NO_SPMD,
-    "experimental.dynamo_mark_sharding": NO_SPMD,
-    "experimental.distributed_checkpoint": "Use instep.save and instep.load.",
-    "experimental.custom_kernel": _NO_KERNELS,
     "experimental.pallas_kernels": _NO_KERNELS,
     "experimental.splash_attention": _NO_KERNELS,
     "experimental.assume_pure": "Use torch.compile(backend='instep'), which records a graph once.",
-    "experimental.scan": _USE_PYTORCH,
-    "experimental.scan_layers": _USE_PYTORCH,
     "experimental.fori_loop": _USE_PYTORCH,
     "experimental.gradient_accumulation": "Loop over the micro-batches, under instep.no_sync.",
     "experimental.pjrt": "Use torch_xla.runtime and torch_xla.core.xla_model.",

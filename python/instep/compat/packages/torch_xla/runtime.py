@@ -5,7 +5,7 @@ from typing import Any
 
 from instep._base.native import core
 from instep._launch import spawning
-from instep._runtime import job, platforms
+from instep._runtime import job, platforms, spmd
 
 from . import _missing
 
@@ -35,11 +35,12 @@ def is_bf16_supported() -> bool:
 
 
 def world_size() -> int:
-    return job.world_size()
+    """In SPMD mode all hosts run one program on the same whole tensors, so they are one replica."""
+    return 1 if is_spmd() else job.world_size()
 
 
 def global_ordinal() -> int:
-    return job.ordinal()
+    return 0 if is_spmd() else job.ordinal()
 
 
 def local_ordinal() -> int:
@@ -55,7 +56,7 @@ def local_process_count() -> int:
 
 
 def local_device_count() -> int:
-    return spawning.granted_replicas() or 1
+    return 1 if is_spmd() else spawning.granted_replicas() or 1
 
 
 def global_device_count() -> int:
@@ -67,10 +68,20 @@ def addressable_device_count() -> int:
     return 1
 
 
-process_index = global_ordinal
-process_count = world_size
-global_runtime_device_count = global_device_count
-addressable_runtime_device_count = addressable_device_count
+def process_index() -> int:
+    return job.ordinal()
+
+
+def process_count() -> int:
+    return job.world_size()
+
+
+def global_runtime_device_count() -> int:
+    return spmd.device_count() or global_device_count()
+
+
+def addressable_runtime_device_count() -> int:
+    return len(spmd.local_devices()) if is_spmd() else 1
 
 
 def runtime_device_attributes(device: str) -> dict[str, Any]:
@@ -78,7 +89,7 @@ def runtime_device_attributes(device: str) -> dict[str, Any]:
 
 
 def global_runtime_device_attributes() -> list[dict[str, Any]]:
-    return [{"name": f"{device_type()}:{ordinal}"} for ordinal in range(global_device_count())]
+    return [{"name": f"{device_type()}:{x}"} for x in range(global_runtime_device_count())]
 
 
 def get_master_ip() -> str:
@@ -86,11 +97,19 @@ def get_master_ip() -> str:
 
 
 def is_spmd() -> bool:
-    return False
+    return spmd.is_on()
+
+
+is_spmd._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def use_spmd(auto: bool | None = False) -> None:
-    raise _missing.refusal("use_spmd", _missing.NO_SPMD)
+    if auto:
+        raise _missing.refusal(
+            "Automatic sharding",
+            "Mark the batch and the large weights, or use SpmdFullyShardedDataParallel.",
+        )
+    spawning.use_spmd()
 
 
 def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> None:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 import instep
+from instep._runtime import spmd
 from instep._runtime.collectives import gather_objects
 
+from .. import runtime
 from .._steps import sync
 from ._transfer import _maybe_convert_to_cpu
 
@@ -27,6 +29,13 @@ _OPS = {"sum": "sum", "mul": "product", "and": "and", "or": "or", "min": "min", 
 
 def own_group(groups: Groups) -> list[int]:
     """The one of `groups` that holds this replica. None stands for one group of all."""
+    if spmd.is_on():
+        if any(len(group) > 1 for group in groups or ()):
+            raise ValueError(
+                f"In SPMD mode there is one replica, and XLA adds the collectives, so {groups} "
+                "cannot be groups. Write the op on whole tensors, and mark its result."
+            )
+        return [instep.ordinal()]
     for group in groups or [range(instep.world_size())]:
         if instep.ordinal() in group:
             return list(group)
@@ -188,6 +197,8 @@ def collective_broadcast(
     tensors: list[Tensor], root_ordinal: int = 0, groups: Groups = None, pin_layout: bool = True
 ) -> None:
     group = own_group(groups)
+    if spmd.is_on() and root_ordinal == 0:
+        return
     if root_ordinal not in group:
         raise ValueError(f"root_ordinal {root_ordinal} is not in this replica's group, {group}.")
     if tensors:
@@ -222,7 +233,7 @@ def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> A
 
 
 def do_on_ordinals(target: Callable[..., Any], data: Any = (), ordinals: Any = (0,)) -> Any:
-    is_chosen = instep.ordinal() in ordinals
+    is_chosen = runtime.global_ordinal() in ordinals
     data = _maybe_convert_to_cpu(data, convert=is_chosen)
     result = target(*data) if is_chosen else None
     rendezvous("do_on_ordinals")

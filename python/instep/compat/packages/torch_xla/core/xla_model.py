@@ -107,7 +107,7 @@ mark_step = _steps.sync
 
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
     """This process's one device, whichever of the host's `n` names."""
-    count = runtime.local_device_count()
+    count = max(runtime.local_device_count(), runtime.addressable_runtime_device_count())
     if n is not None and not 0 <= n <= count:  # Old tutorials count from 1.
         raise IndexError(
             f"There is no device {n}: this host has {count}. Ask for more with "
@@ -146,7 +146,7 @@ def set_replication(device: Any, devices: Any) -> None:
 
 
 def get_ordinal(defval: int = 0) -> int:
-    return job.ordinal()
+    return runtime.global_ordinal()
 
 
 def get_local_ordinal(defval: int = 0) -> int:
@@ -154,7 +154,7 @@ def get_local_ordinal(defval: int = 0) -> int:
 
 
 def xrt_world_size(defval: int = 1) -> int:
-    return job.world_size()
+    return runtime.world_size()
 
 
 def is_master_ordinal(local: bool = True) -> bool:
@@ -233,7 +233,7 @@ def _needs_sum(parameter: Tensor, peers: set[int]) -> bool:
 
 def reduce_gradients(optimizer: Optimizer, groups: Groups = None, pin_layout: bool = True) -> None:
     _narrowing.follow_environment()
-    if job.world_size() > 1 and not steps_alone.get():
+    if runtime.world_size() > 1 and not steps_alone.get():
         gradients, size = _fetch_gradients(optimizer, groups), len(own_group(groups))
         if gradients and size < job.world_size():
             _missing.say_once(

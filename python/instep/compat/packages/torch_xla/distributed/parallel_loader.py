@@ -8,10 +8,8 @@ from typing import Any
 
 import torch
 
-from instep._base.trees import move
-
-from .. import _missing
 from .._steps import sync
+from ..core._transfer import upload
 
 
 class PerDeviceLoader:
@@ -30,7 +28,7 @@ class PerDeviceLoader:
             sync()
         self._asked += 1
         try:
-            return move(next(self._loader._batches), self._device)
+            return upload(next(self._loader._batches), self._device, self._loader._input_sharding)
         except StopIteration:
             sync()
             raise
@@ -52,13 +50,11 @@ class ParallelLoader:
         host_to_device_transfer_threads: int = 1,
         input_sharding: Any = None,
     ) -> None:
-        if input_sharding is not None:
-            raise _missing.refusal("input_sharding", _missing.NO_SPMD)
         if len(devices) != 1:
             raise ValueError(
                 f"A replica has one device, not {len(devices)}. Pass [xm.xla_device()]."
             )
-        self._source = cpu_loader
+        self._source, self._input_sharding = cpu_loader, input_sharding
         self._batches: Iterator[Any] = iter(cpu_loader)
         self.batches_per_execution = batches_per_execution
 

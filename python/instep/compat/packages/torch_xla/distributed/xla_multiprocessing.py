@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from instep._launch import spawning
-from instep._runtime import job
+from instep._runtime import job, spmd
 
 T = TypeVar("T")
 
@@ -24,6 +24,14 @@ def spawn(
     start_method: str = "spawn",
 ) -> None:
     """Calls `fn(ordinal, *args)` on every replica, and then returns, or exits if they did."""
+    if spmd.is_on():
+        if nprocs != 1:
+            raise RuntimeError(
+                "In SPMD mode this process drives all of the host's devices, so it starts no "
+                "replicas. Call the function directly, or leave the mode off."
+            )
+        fn(0, *args)
+        return
     spawning.keep_first_copy()
     count = 1 if nprocs == 1 else spawning.granted_replicas() or nprocs or 1
     if nprocs not in (None, count):

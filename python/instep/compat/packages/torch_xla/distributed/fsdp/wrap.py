@@ -4,6 +4,7 @@ With `recurse`, one says whether to look among a module's children; without, whe
 """
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 from torch import nn
 
@@ -59,6 +60,30 @@ def wrap_children(
             inside = size
         wrapped += inside
     return wrapped
+
+
+def recursive_wrap(
+    module: nn.Module,
+    auto_wrap_policy: Callable[..., bool],
+    wrapper_cls: Callable[..., nn.Module],
+    ignored_modules: Collection[nn.Module] = (),
+    ignored_params: Collection[nn.Parameter] = (),
+    only_wrap_children: bool = False,
+    **kwargs: Any,
+) -> tuple[nn.Module, int]:
+    """Returns the module, or its wrapper, and how many elements are now wrapped."""
+    skipped = set(ignored_params).union(*(each.parameters() for each in ignored_modules))
+
+    def policy(module: nn.Module, recurse: bool, unwrapped_params: int) -> bool:
+        size = unwrapped_params - sum(x.numel() for x in module.parameters() if x in skipped)
+        return module not in ignored_modules and auto_wrap_policy(
+            module=module, recurse=recurse, unwrapped_params=size
+        )
+
+    inside = wrap_children(module, policy, lambda child: wrapper_cls(child, **kwargs))
+    if only_wrap_children or not policy(module, False, _size(module) - inside):
+        return module, inside
+    return wrapper_cls(module, **kwargs), _size(module)
 
 
 def _size(module: nn.Module) -> int:

@@ -15,6 +15,7 @@ from instep._parallel.data.reducer import Reducer, reducers_of
 from instep._parallel.data.sharded_state import shard_state
 from instep._parallel.gradients import watch_shards
 from instep._parallel.save_guard import sign_own_files
+from instep._runtime import spmd
 from instep._runtime.mesh import Group
 from instep._sharding.layout import layout_of
 
@@ -24,13 +25,15 @@ from .wrap import wrap_children
 
 
 class _Wrapper(nn.Module):
+    _child = WRAPPED
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.add_module(WRAPPED, module)
+        self.add_module(self._child, module)
 
     @property
     def module(self) -> Any:
-        return self._modules[WRAPPED]
+        return self._modules[self._child]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
@@ -39,7 +42,7 @@ class _Wrapper(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name.startswith("__") or WRAPPED not in vars(self).get("_modules", ()):
+            if name.startswith("__") or self._child not in vars(self).get("_modules", ()):
                 raise
             return getattr(self.module, name)
 
@@ -78,6 +81,11 @@ class XlaFullyShardedDataParallel(_Wrapper):
         param_init_fn: Callable[[nn.Module], None] | None = None,
         mark_step_on_finalization: bool = False,
     ) -> None:
+        if spmd.is_on():
+            raise RuntimeError(
+                "XlaFullyShardedDataParallel shards among replicas, and SPMD mode has only one. "
+                "Use SpmdFullyShardedDataParallel, or leave the mode off."
+            )
         if isinstance(module, XlaFullyShardedDataParallel):
             raise ValueError("This module is already an XlaFullyShardedDataParallel. Wrap it once.")
         ordinals = own_group(sharding_groups)

@@ -1,0 +1,5 @@
+"""The older place of these classes."""
+
+from ..distributed.spmd import XLAShard, XLAShardedTensor
+
+__all__ = ["XLAShard", "XLAShardedTensor"]
