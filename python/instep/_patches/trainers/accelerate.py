@@ -9,12 +9,13 @@ from torch import nn
 
 from instep._base.native import core
 from instep._checkpoint import full_state_dict
+from instep._parallel.data.marked_state import shard_over_all_devices
 from instep._parallel.data.reducer import reductions_of
 from instep._parallel.data.sharded_state import states_of
 from instep._parallel.models import spreads_of
 from instep._parallel.parallelize import clip_grad_norm_, no_sync, parallelize
 from instep._patches.trainers import counting, fsdp
-from instep._runtime import job
+from instep._runtime import job, spmd
 from instep._runtime.mesh import Mesh, everyone
 from instep._sharding.comparison import equalize
 from instep._sharding.layout import layout_of
@@ -72,10 +73,12 @@ def prepare_in_parallel(
         return original(accelerator, model, device_placement, evaluation_mode)
     counting.follow_models(accelerator, [model])
     prepared = original(accelerator, model, device_placement, evaluation_mode)
+    settings = vars(accelerator).get("_instep_fsdp")
+    if spmd.is_on() and settings and settings.shard:
+        shard_over_all_devices(prepared)
     if evaluation_mode:
         return prepared
-    settings = vars(accelerator).get("_instep_fsdp")
-    if job.world_size() > 1:
+    if job.world_size() > 1 and not spmd.is_on():
         _spread(prepared, settings.shard if settings else None)
     if settings and not vars(prepared).get("_instep_has_fsdp_settings"):
         settings.apply_around_calls(prepared)

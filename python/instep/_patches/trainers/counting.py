@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from instep._base.trees import map_leaves
 from instep._parallel.models import Spread, revision, spreads, spreads_of
-from instep._runtime import job
+from instep._runtime import job, spmd
 from instep._runtime.collectives import all_gather, all_reduce, gather_objects
 from instep._runtime.mesh import Group, everyone
 
@@ -40,6 +40,8 @@ def _latest_spread() -> Spread | None:
 
 def data_group() -> Group:
     """That of the model which was last parallelized, prepared, or given to a Trainer."""
+    if spmd.is_on():  # Every host has the whole batch, and Accelerate takes it for the only one.
+        return Group((job.ordinal(),), 0)
     latest = _latest_spread()
     is_current = latest is None or latest.revision < _followed.revision
     if _followed.group and _followed.membership == job.membership() and is_current:
@@ -122,7 +124,7 @@ def _shared_states() -> list[dict[str, Any]]:
 
 def has_peers() -> bool:
     """Whether some replicas get the same batch."""
-    return bool(_shared_states()) and data_group().size < job.world_size()
+    return bool(_shared_states()) and not spmd.is_on() and data_group().size < job.world_size()
 
 
 def count(original: Any, accelerator: Any) -> Any:

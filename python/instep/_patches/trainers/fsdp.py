@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from instep._parallel.calls import Call, wrap_call
+from instep._runtime import spmd
 
 # By the name of FSDP1's strategy, or FSDP2's `reshard_after_forward`.
 _KINDS: dict[str | bool, str | None] = {
@@ -81,10 +82,19 @@ def _wrapped_by(plugin: Any, model: nn.Module) -> list[nn.Module]:
     return within(model)
 
 
+def is_v2(args: Any) -> bool:
+    return bool(args.fsdp_config["xla"] and args.fsdp_config["xla_fsdp_v2"])
+
+
 def of_training_arguments(args: Any) -> Settings:
     from accelerate import FullyShardedDataParallelPlugin
 
     config = args.fsdp_config
+    if is_v2(args) and not spmd.is_on():
+        raise RuntimeError(
+            "xla_fsdp_v2 needs SPMD mode. Set XLA_USE_SPMD=1, or call torch_xla.runtime.use_spmd() "
+            "before making the TrainingArguments."
+        )
     if not config["xla"]:
         return of_plugin(FullyShardedDataParallelPlugin(**args.fsdp_plugin_args))
     if args.xla_fsdp_config.get("sharding_groups"):

@@ -19,16 +19,19 @@ def shard_as_instep(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> N
     """The Trainer is kept from its FSDP settings, and its accelerator gets them."""
     given = inspect.signature(original).bind(trainer, *args, **kwargs).arguments.get("args")
     wants_fsdp = given is not None and given.fsdp and given.device.type == "xla"
-    if not wants_fsdp or given.fsdp_config["xla_fsdp_v2"]:  # type: ignore[union-attr]
+    if not wants_fsdp:
         original(trainer, *args, **kwargs)
         return
     settings = fsdp.of_training_arguments(given)
-    hidden = {name: vars(given)[name] for name in ("fsdp", "fsdp_plugin_args")}
+    # Under FSDPv2 it sets the global mesh and shards its loaders, and only its wrapper is unwanted.
+    names = () if fsdp.is_v2(given) else ("fsdp", "fsdp_plugin_args")
+    hidden = {name: vars(given)[name] for name in names}
     vars(given).update(dict.fromkeys(hidden))
     try:
         original(trainer, *args, **kwargs)
     finally:
         vars(given).update(hidden)
+    trainer.is_fsdp_xla_enabled = False
     trainer.accelerator._instep_fsdp = settings
 
 
