@@ -155,8 +155,7 @@ def test_the_serial_executor_runs_one_at_a_time(results):
 
 def test_refusals_say_what_to_do(results):
     cures = [
-        "spmd.Mesh is not part of Instep's torch_xla. Instep has no SPMD mode. Use instep.parall",
-        "Use instep.parallelize",
+        "Tensors are sharded only in SPMD mode. Call torch_xla.runtime.use_spmd()",
         "scaled_dot_product_attention",
         "reduce_type must be one of",
         "shard_count is 8, but the group has 2 replicas",

@@ -124,7 +124,7 @@ def test_fsdp_settings_choose_the_shards_the_precision_and_the_recomputation(res
         ("pipeline", "trains only through instep.forward_backward"),
         ("offload", "cpu_offload is not supported"),
         ("groups", "Remove them from xla_fsdp_settings"),
-        ("spmd", "NotImplementedError"),
+        ("spmd", "xla_fsdp_v2 needs SPMD mode. Set XLA_USE_SPMD=1"),
         ("completions", "Use a mesh with only a data axis"),
     ],
 )

@@ -25,6 +25,7 @@ import instep
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ALONE, THREADS, PROCESSES = "one device", "4 threads", "2 processes"
+SPMD = "4 devices, in spmd_api.py"
 SCENES = {}
 
 
@@ -346,6 +347,30 @@ def lightning_trainer():
     assert_close(model.loss[0].weight, plain[0].weight - 0.1 * plain[0].weight.grad)
 
 
+@scene("spmd-checkpoints.md", "CheckpointManager(", PROCESSES)
+def checkpoint_manager():
+    from torch_xla.experimental.distributed_checkpoint import CheckpointManager, prime_optimizer
+
+    def start():
+        model = instep.parallelize(linear(), everyone(), shard="parameters")
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.5)}
+
+    saved = start()
+    prime_optimizer(saved["optimizer"])  # Its decay changes the weights.
+    with torch.no_grad():
+        saved["model"].bias += 1
+    CheckpointManager("run", 1).save(499, saved)
+    names = yield start() | {"batches": [None]}
+    assert names["manager"].all_steps() == [499, 500]
+    assert_close(*(instep.full_state_dict(each["model"]) for each in (names, saved)))
+
+
+@scene("spmd-checkpoints.md", "SPMDSavePlanner()", PROCESSES)
+def planners():
+    names = yield {"model": linear().to("xla")}
+    assert_close(names["model"].cpu().state_dict(), linear().state_dict())
+
+
 @scene("trainers.md", "Trainer", PROCESSES)
 def transformers_trainer():
     import transformers
@@ -355,6 +380,25 @@ def transformers_trainer():
     names = yield {"transformers": transformers, "model": gpt2(), "args": args, "data": data}
     trained = instep.full_state_dict(names["model"])
     assert_close(type(names["model"]).from_pretrained("out").state_dict(), trained)
+
+
+@scene("spmd.md", "use_spmd", SPMD)
+def marks():
+    names = yield {}
+    marked = names["xs"].wrap_if_sharded(
+        names["optimizer"].state[names["model"][0].weight]["exp_avg"]
+    )
+    assert marked.local_shards[0].data.shape == (32, 16)
+
+
+@scene("spmd.md", "SpmdFullyShardedDataParallel(", SPMD)
+def fsdp_v2():
+    import torch_xla.distributed.spmd as xs
+
+    x = randn(8, 4)
+    names = yield {"xs": xs, "model": nn.Sequential(linear()), "loader": [x]}
+    [batch] = names["batches"]
+    assert_close(names["model"](batch).cpu(), linear()(x))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from torch_xla.amp import autocast, syncfree
 from torch_xla.distributed import fsdp
 from torch_xla.distributed.fsdp.wrap import always_wrap_policy
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
-from torch_xla.experimental.custom_kernel import flash_attention
+from torch_xla.experimental.splash_attention import splash_attention
 from torch_xla.utils.checkpoint import checkpoint
 
 import instep
@@ -287,9 +287,8 @@ def refusals():
     return [
         error_of(call)
         for call in (
-            lambda: xs.Mesh([0, 1], (2,)),
-            xr.use_spmd,
-            lambda: flash_attention(1, 2, 3),
+            lambda: xs.mark_sharding(own(1.0), xs.get_1d_mesh(), (0,)),
+            lambda: splash_attention(1, 2, 3),
             lambda: xm.all_reduce("mean", own(1.0)),
             lambda: xm.reduce_scatter("sum", own(1.0, 2.0), 1.0, 0, 8),
             lambda: xm.xla_device(5),

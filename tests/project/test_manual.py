@@ -17,7 +17,7 @@ each_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.
 
 
 @pytest.mark.parametrize(
-    "block", [block for block in BLOCKS if block.scene[0] != manual.PROCESSES], ids=str
+    "block", [x for x in BLOCKS if x.scene[0] in (manual.ALONE, manual.THREADS)], ids=str
 )
 def test_a_block_runs(block, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
