@@ -7,6 +7,8 @@
 namespace instep::advice {
 
 std::string place_of(const graph::Program& program, size_t call) {
+  if (call >= program.calls.size())
+    return text("the step that ends at ", *program.line_near(program.calls.size() - 1));
   return text(program.calls[call]->op, " at ", *program.line_near(call));
 }
 

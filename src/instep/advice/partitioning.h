@@ -9,7 +9,7 @@
 
 namespace instep::advice {
 
-// Such as "aten::mm at train.py:12".
+// Such as "aten::mm at train.py:12". The call after the last stands for one that is not known.
 std::string place_of(const graph::Program& program, size_t call);
 
 struct WholeArray {

@@ -51,7 +51,7 @@ py::list describe_pieces(const graph::Program& program, const target::Target& ta
   int64_t held = 0;
   const auto add = [&](const graph::Program& piece) {
     std::vector<std::string> places;
-    for (size_t i = 0; target.is_partitioned() && i < piece.calls.size(); ++i)
+    for (size_t i = 0; target.is_partitioned() && i <= piece.calls.size(); ++i)
       places.push_back(advice::place_of(piece, i));
     pieces.append(py::make_tuple(target.print(piece, /*with_lines=*/true), piece.party().size(),
                                  held, places));

@@ -21,18 +21,23 @@ Topology describe_devices(const std::string& library, const std::string& name,
   }
 }
 
+// `scratch` is given for a partitioned program, as a folder that the compiler may make.
 auto compile(const Topology& topology, const std::string& platform, std::string stablehlo,
-             int party_size, bool is_partitioned, decltype(pjrt::CompileOptions::flags) flags) {
+             int party_size, const std::optional<std::string>& scratch,
+             decltype(pjrt::CompileOptions::flags) flags) {
   const target::Target& target = target::of_accelerator(platform);
+  const auto devices = static_cast<int64_t>(topology.device_count());
   pjrt::CompileOptions options =
-      is_partitioned ? target.partitioner_options(
-                           hlo::dim_range(0, static_cast<int64_t>(topology.device_count())))
-                     : target.compile_options(party_size > 0, std::max(party_size, 1));
+      scratch ? target.partitioner_options(hlo::dim_range(0, devices))
+              : target.compile_options(party_size > 0, std::max(party_size, 1));
   options.flags.merge(flags);
+  if (scratch) pjrt::OptimizedProgram::dump_to(*scratch, options);
   const pjrt::Cost cost = topology.compile(std::move(stablehlo), options);
   std::vector<std::tuple<std::string, int64_t, int64_t, std::optional<size_t>>> collectives;
-  for (const auto& [kind, group_size, bytes, origin] : cost.collectives)
-    collectives.emplace_back(kind, group_size, bytes, graph::call_at(origin));
+  if (scratch) {
+    for (const auto& each : pjrt::OptimizedProgram(*scratch).collectives())
+      collectives.emplace_back(each.kind, each.group_size, each.bytes, graph::call_at(each.origin));
+  }
   return std::tuple(cost.arguments, cost.outputs, cost.donated, cost.temporaries, cost.code,
                     collectives);
 }

@@ -44,7 +44,9 @@ bool share(const at::Tensor& destination, const at::Tensor& source) {
   }
   Storage& storage = storage_of(destination);
   auto recording = storage.device().executor().record();
+  const bool is_clone = !storage.content() && !storage.mark().sharding;
   storage.share(storage_of(source), recording.trace());
+  if (is_clone) storage.set_mark(storage_of(source).mark(), recording.trace());
   return true;
 }
 

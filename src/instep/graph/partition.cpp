@@ -14,12 +14,6 @@ using hlo::Sharding;
 using hlo::Shardings;
 using hlo::Values;
 
-hlo::Value as_held(hlo::Value x, const Sharding* sharding) {
-  x = constrained(x, sharding);
-  const hlo::Shape shape = sharding->held(x.type()).shape;
-  return shape == x.shape() ? x : constrained(padded_to(x, shape), sharding);
-}
-
 // One call, with the shardings of its parameters, its results and its kernels.
 struct Site {
   Key key() const {
@@ -53,10 +47,20 @@ struct Site {
   }
 
   // Manual parts stay stacked.
-  hlo::Value argument(size_t i, hlo::Value held) const {
+  hlo::Value argument(size_t i, hlo::Value x) const {
+    if (of_parameters[i]->is_manual()) return x;
+    const Sharding* here = of_parameters[i]->in_order();
     const hlo::Shape& shape = fragment.parameters[i].type.shape;
-    if (of_parameters[i]->is_manual() || held.shape() == shape) return held;
-    return constrained(cut_to(held, shape), of_parameters[i]);
+    if (here != of_parameters[i]) x = constrained(x, here);
+    return x.shape() == shape ? x : constrained(cut_to(x, shape), here);
+  }
+
+  hlo::Value as_held(hlo::Value x, const Sharding* sharding) const {
+    const Sharding* here = sharding->in_order();
+    const hlo::Shape shape = sharding->held(x.type()).shape;
+    x = constrained(x, here);
+    if (x.shape() != shape) x = constrained(padded_to(x, shape), here);
+    return here == sharding ? x : constrained(x, sharding);
   }
 
   Values include(hlo::Builder& builder, const Values& arguments) const {
@@ -64,9 +68,8 @@ struct Site {
     return builder.include(
         fragment.function, arguments,
         [&](const hlo::Instruction& call, Values operands, std::vector<hlo::Type> types) {
-          const Shardings none(operands.size() + types.size(), Sharding::whole());
-          return hlo::Division(call, std::move(operands), std::move(types))
-              .emit(of_kernels.empty() ? none : of_kernels[next++]);
+          const hlo::Division division(call, std::move(operands), std::move(types));
+          return of_kernels.empty() ? division.emit_as_it_is() : division.emit(of_kernels[next++]);
         });
   }
 
@@ -96,26 +99,31 @@ struct Site {
     return results;
   }
 
+  const Sharding* manual_of_mark() const {
+    return Sharding::manual(fragment.mark.mesh)->renumbered(partitions);
+  }
+
   Values to_parts(hlo::Value held) const {
-    const Mark& mark = fragment.mark;
-    return on_each_device(*mark.mesh, {as_held(argument(0, held), mark.sharding)}, {mark.sharding},
-                          of_results,
+    const Sharding* divided = fragment.mark.sharding->renumbered(partitions);
+    return on_each_device(*manual_of_mark()->mesh(), {as_held(argument(0, held), divided)},
+                          {divided}, of_results,
                           [](const Values& own) { return Values{unsqueeze(own[0], 0)}; });
   }
 
   Values from_parts(hlo::Value held) const {
-    const hlo::DeviceMesh* mesh = fragment.mark.mesh;
-    const Sharding* given =
-        of_parameters[0]->is_manual() ? Sharding::manual(mesh) : Sharding::whole();
-    return on_each_device(*mesh, {argument(0, held)}, {given}, of_results, [&](const Values& own) {
-      return Values{reshape(own[0], fragment.parameters[0].type.shape)};
-    });
+    const Sharding* given = of_parameters[0]->is_manual() ? manual_of_mark() : Sharding::whole();
+    return on_each_device(*manual_of_mark()->mesh(), {argument(0, held)}, {given}, of_results,
+                          [&](const Values& own) {
+                            return Values{reshape(own[0], fragment.parameters[0].type.shape)};
+                          });
   }
 
   const Fragment& fragment;
   Shardings of_parameters;
   Shardings of_results;
   const std::vector<Shardings>& of_kernels;
+  // For each device.
+  const hlo::Shape& partitions;
 };
 
 }  // namespace
@@ -124,7 +132,9 @@ Program partitioned(const Program& program, const Propagation& found) {
   const Flow flow(program);
   const Shardings& shardings = found.of_arrays;
   Program made = program;
-  made.shardings = shardings;
+  made.devices = found.devices;
+  for (const Sharding* each : shardings) made.shardings.push_back(each->renumbered(found.devices));
+  const hlo::Shape partitions = hlo::inverse(found.devices);
   for (size_t i = 0; i < made.inputs.size(); ++i)
     made.inputs[i] = shardings[i]->held(made.inputs[i]);
   std::unordered_map<Key, FragmentPtr, KeyHash> known;
@@ -132,7 +142,8 @@ Program partitioned(const Program& program, const Propagation& found) {
     Site site{.fragment = *program.calls[call],
               .of_results = {shardings.begin() + flow.first_result[call],
                              shardings.begin() + flow.first_result[call + 1]},
-              .of_kernels = found.of_kernels[call]};
+              .of_kernels = found.of_kernels[call],
+              .partitions = partitions};
     for (auto operand = flow.operands(call).begin(); const auto& each : site.fragment.parameters) {
       const bool is_array = each.kind == Parameter::Kind::kArray;
       site.of_parameters.push_back(is_array ? shardings[*operand++] : Sharding::whole());

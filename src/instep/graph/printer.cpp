@@ -89,7 +89,10 @@ class Printer {
   std::string declared(const Type& type, int64_t array, std::vector<std::string> attributes) const {
     if (!program_.shardings.empty()) {
       attributes.push_back(text("sdy.sharding = #sdy.sharding<",
-                                program_.shardings[array]->syntax(type.rank()), ">"));
+                                program_.shardings[array]
+                                    ->renumbered(hlo::inverse(program_.devices))
+                                    ->syntax(type.rank()),
+                                ">"));
     }
     return text(type, attributes.empty() ? "" : " {" + join(attributes) + "}");
   }

@@ -17,10 +17,6 @@ void Program::add(FragmentPtr call, Line line) {
   lines.push_back(line);
 }
 
-bool Program::is_divided() const {
-  return !std::ranges::all_of(shardings, &hlo::Sharding::is_whole);
-}
-
 std::span<const int64_t> Program::party() const {
   for (size_t i = 0; is_joint && i < calls.size(); ++i) {
     if (const auto& meeting = calls[i]->meeting) return meeting->party;
@@ -51,6 +47,7 @@ Key Program::fingerprint() const {
   // Those of the other arrays are part of their fragments.
   for (size_t i = 0; i < inputs.size(); ++i)
     key.push_back(static_cast<int64_t>(shardings[i]->digest()));
+  key.insert(key.end(), devices.begin(), devices.end());
   key.push_back(std::ssize(hosts));
   return key;
 }

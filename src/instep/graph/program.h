@@ -47,6 +47,8 @@ struct Program {
   bool is_joint = false;
   // Once it has been partitioned, for each array. Its types are then those that programs hold.
   hlo::Shardings shardings;
+  // The device that runs each partition. Empty if all its arrays are whole.
+  hlo::Shape devices;
   // The party of a joint one that has been partitioned.
   std::vector<int64_t> hosts;
   // For each call, where the user made it, if that was asked. No part of the fingerprint.
@@ -55,8 +57,8 @@ struct Program {
   // Notes a call, but not its wiring.
   void add(FragmentPtr call, Line line);
 
-  // Whether some array of it is not whole on every device.
-  bool is_divided() const;
+  // Whether its devices work together on parts of arrays.
+  bool is_divided() const { return !devices.empty(); }
 
   // That of all its meetings, or its hosts. Empty if it has none.
   std::span<const int64_t> party() const;

@@ -1,7 +1,7 @@
 #include "instep/graph/propagation.h"
 
 #include <algorithm>
-#include <cmath>
+#include <unordered_map>
 
 #include <c10/util/Exception.h>
 
@@ -48,11 +48,22 @@ hlo::Shardings given_shardings(const Program& program, const Flow& flow, hlo::Sh
   return known;
 }
 
-std::vector<const hlo::DeviceMesh*> meshes_among(const hlo::Shardings& shardings) {
-  std::vector<const hlo::DeviceMesh*> meshes;
+// Null if all are whole.
+const hlo::DeviceMesh* commonest_mesh(const hlo::Shardings& shardings) {
+  std::unordered_map<const hlo::DeviceMesh*, int> counts{{nullptr, 0}};
+  const hlo::DeviceMesh* found = nullptr;
   for (const Sharding* each : shardings) {
-    if (each && each->mesh() && std::ranges::count(meshes, each->mesh()) == 0)
-      meshes.push_back(each->mesh());
+    if (!each || each->is_whole()) continue;
+    if (const int count = ++counts[each->mesh()]; count > counts[found]) found = each->mesh();
+  }
+  return found;
+}
+
+std::vector<const hlo::DeviceMesh*> meshes_among(const hlo::Shardings& given) {
+  std::vector meshes{commonest_mesh(given)};
+  for (const Sharding* each : given) {
+    const hlo::DeviceMesh* mesh = each ? each->in_order()->mesh() : nullptr;
+    if (mesh && std::ranges::count(meshes, mesh) == 0) meshes.push_back(mesh);
   }
   return meshes;
 }
@@ -78,7 +89,7 @@ class Question {
       for (size_t i = 0; i < fragment.results.size(); ++i)
         define(flow.first_result[call] + i, results[i]);
       if (fragment.mark.kind == Mark::Kind::kToManual)
-        ask(constrained(arrays_[operands[0]], fragment.mark.sharding), nullptr);
+        ask(constrained(arrays_[operands[0]], fragment.mark.sharding->in_order()), nullptr);
     }
   }
 
@@ -110,7 +121,7 @@ class Question {
 
   void define(size_t array, hlo::Value x) {
     const Sharding*& known = answer_.of_arrays[array];
-    arrays_[array] = known && !known->is_manual() ? constrained(x, known) : x;
+    arrays_[array] = known && !known->is_manual() ? constrained(x, known->in_order()) : x;
     if (!known) ask(x, &known);
   }
 
@@ -168,8 +179,14 @@ Propagation propagate(const Program& program, const hlo::Shardings& inputs, int 
   const Flow flow(program);
   Propagation found{.of_arrays = given_shardings(program, flow, inputs)};
   found.of_kernels.resize(program.calls.size());
-  if (const auto meshes = meshes_among(found.of_arrays); !meshes.empty())
+  if (const hlo::DeviceMesh* mesh = commonest_mesh(found.of_arrays)) {
+    found.devices = mesh->devices;
+    const hlo::Shape partitions = hlo::inverse(found.devices);
+    for (const Sharding*& each : found.of_arrays)
+      each = each ? each->renumbered(partitions) : nullptr;
+    const auto meshes = meshes_among(found.of_arrays);
     Question(program, flow, devices, found).put_to(oracle, meshes);
+  }
   std::ranges::replace(found.of_arrays, nullptr, Sharding::whole());
   for (std::vector<hlo::Shardings>& kernels : found.of_kernels) {
     for (hlo::Shardings& terms : kernels) std::ranges::replace(terms, nullptr, Sharding::whole());

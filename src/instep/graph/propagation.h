@@ -20,6 +20,10 @@ struct Propagation {
   hlo::Shardings of_arrays;
   // For each call, those of the operands and results of each of its kernels that has a rule.
   std::vector<std::vector<hlo::Shardings>> of_kernels;
+  // The partitioner gets gathers and scatters wrong unless a mesh's devices are in order. So those
+  // shardings are of partitions, each of which runs on one of these. An array whose mesh is still
+  // out of order is moved for each op. Empty if all arrays are whole.
+  hlo::Shape devices;
 };
 
 // Compiles a module, and lets shardings reach its parameters.

@@ -81,6 +81,7 @@ class Splitter {
                              all.begin() + flow_.first_result[end_]);
     program.is_joint = whole_.is_joint;
     program.hosts = whole_.hosts;
+    program.devices = whole_.devices;
   }
 
   bool are_alike(int a, int b) const {

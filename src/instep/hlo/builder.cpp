@@ -98,10 +98,12 @@ Values Builder::include(const Function& function, const Values& arguments, const
   };
   bind(function.body.arguments, arguments);
   for (const Instruction& op : function.body.instructions) {
+    Instruction own = op;
+    renumber(own, ids);
     if (op.rule.empty()) {
-      renumber(instructions_.emplace_back(op), ids);
+      instructions_.push_back(std::move(own));
     } else {
-      bind(op.results, replace(op, values_of(op.operands), types_of(values_of(op.results))));
+      bind(op.results, replace(own, values_of(op.operands), types_of(values_of(op.results))));
     }
   }
   return values_of(function.body.results);

@@ -51,6 +51,10 @@ class Builder {
   Value parameter(Type type);
 
   void set_precision(Precision precision) { precision_ = precision; }
+  // For a function that XLA's partitioner will get.
+  void set_partitioned(bool is_so) { is_partitioned_ = is_so; }
+  bool is_partitioned() const { return is_partitioned_; }
+  bool is_in_region() const { return region_depth_ > 0; }
   // What to append to the attributes of a product of such operands.
   std::string precision_attribute(DType operands) const;
 
@@ -88,6 +92,7 @@ class Builder {
   Values parameters_;
   std::vector<Instruction> instructions_;
   int region_depth_ = 0;
+  bool is_partitioned_ = false;
   Precision precision_ = Precision::kDefault;
 };
 

@@ -36,6 +36,13 @@ Value total_of(Value stacked) {
 
 }  // namespace
 
+std::string letters_for(int64_t rank, int64_t undivided) {
+  std::string letters;
+  for (int64_t dim = 0; dim < rank; ++dim)
+    letters += dim == undivided || dim > 'z' - 'a' ? kUndivided : static_cast<char>('a' + dim);
+  return letters;
+}
+
 Division::Division(const Instruction& call, Values operands, std::vector<Type> results)
     : call_(call), operands_(std::move(operands)) {
   std::vector<Type> types = types_of(operands_);
@@ -151,10 +158,17 @@ Values Division::call_with(const Values& operands, const std::vector<Type>& resu
     }
   }
   Builder& builder = operands[0].builder();
-  const Values made = builder.emit(call_.name, operands, results, std::move(attributes));
+  const Values made =
+      builder.emit(call_.name, operands, results, std::move(attributes), call_.regions);
   builder.set_precision(call_.precision);
   builder.weigh(call_.weight);
   return made;
+}
+
+Values Division::emit_as_it_is() const {
+  std::vector<Type> results;
+  for (size_t i = operands_.size(); i < terms_.size(); ++i) results.push_back(terms_[i].type);
+  return call_with(operands_, results);
 }
 
 Values Division::emit(const Shardings& given) const {
@@ -195,7 +209,12 @@ Values Division::emit(const Shardings& given) const {
     operands.push_back(padded_to(x, sharding->held(x.type()).shape));
     of_operands.push_back(sharding);
   }
-  if (choice.empty()) return call_with(operands_, parts);
+  if (choice.empty()) {
+    for (Value& x : operands) x = constrained(x, Sharding::whole());
+    Values results = call_with(operands, parts);
+    for (Value& x : results) x = x.count() > 0 ? constrained(x, Sharding::whole()) : x;
+    return results;
+  }
 
   const size_t first_result = operands_.size();
   const Values made = on_each_device(*mesh, operands, of_operands, of_results, [&](Values own) {

@@ -1,7 +1,8 @@
 #pragma once
 
-// The partitioner cannot look into a kernel, and would gather its operands. So a kernel's call has
-// a rule, like einsum's, with a letter for each dimension of its operands and results:
+// The partitioner cannot look into a kernel, and would gather its operands. It also gets some
+// scatters wrong, and aborts on some Fourier transforms. So each of those has a rule, like
+// einsum's, with a letter for each dimension of its operands and results:
 //
 //   "mk,kn,+mn->mn"
 //
@@ -16,6 +17,9 @@
 
 namespace instep::hlo {
 
+// A word of a rule, in which every dimension has a letter of its own but `undivided`.
+std::string letters_for(int64_t rank, int64_t undivided = -1);
+
 class Division {
  public:
   Division(const Instruction& call, Values operands, std::vector<Type> results);
@@ -25,6 +29,8 @@ class Division {
   // The call, on each device's part. `wanted` has the shardings of the operands and then of the
   // results, and it is divided so that the fewest bytes must move.
   Values emit(const Shardings& wanted) const;
+  // For where no partitioner will look.
+  Values emit_as_it_is() const;
 
  private:
   struct Term {

@@ -46,6 +46,12 @@ void require_domain(std::string_view name, DType dtype) {
 }  // namespace
 
 Value constant(Builder& builder, DType dtype, double value) {
+  if (dtype >= DType::kComplex64) {
+    const DType part = dtype == DType::kComplex64 ? DType::kF32 : DType::kF64;
+    return builder.emit("stablehlo.complex",
+                        {constant(builder, part, value), constant(builder, part, 0)},
+                        {{.dtype = dtype}})[0];
+  }
   if (!is_float(dtype)) return integer_constant(builder, dtype, static_cast<int64_t>(value));
   const Value x =
       dtype == DType::kF64

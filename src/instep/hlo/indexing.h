@@ -11,4 +11,10 @@ Value gather(Value x, Value indices);
 // The inverse: combines `updates` into those places. Indices out of range are skipped.
 Value scatter(Value x, Value indices, Value updates, const Combine& combine);
 
+// The same two along one dimension, with the others as batches that the partitioner can divide.
+// The interpreter lacks them, so they suit only a partitioned function.
+bool suits_batches(Value x, int64_t dim, Value index);
+Value gather_in_batches(Value x, int64_t dim, Value index);
+Value scatter_in_batches(Value x, int64_t dim, Value index, Value updates, const Combine& combine);
+
 }  // namespace instep::hlo

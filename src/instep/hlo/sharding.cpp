@@ -126,6 +126,15 @@ const Sharding* Sharding::of_tiles(const Shape& grid, const Shape& devices, int6
   return on(grid, devices, axes);
 }
 
+const Sharding* Sharding::in_order() const {
+  return mesh_ ? renumbered(inverse(mesh_->devices)) : this;
+}
+
+const Sharding* Sharding::renumbered(const Shape& numbers) const {
+  if (!mesh_ || std::ranges::is_sorted(numbers)) return this;
+  return intern(DeviceMesh::of(mesh_->sizes, pick(numbers, mesh_->devices)), axes_, is_manual_);
+}
+
 const Dims& Sharding::axes(int64_t dim) const {
   static const Dims kNone;
   return dim < std::ssize(axes_) ? axes_[dim] : kNone;

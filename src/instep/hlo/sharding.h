@@ -44,6 +44,11 @@ class Sharding {
   // The same in every process.
   uint64_t digest() const { return digest_; }
 
+  // The same division, on a mesh whose devices are in the order of their numbers.
+  const Sharding* in_order() const;
+  // With `numbers[d]` in place of each device d.
+  const Sharding* renumbered(const Shape& numbers) const;
+
   // These describe the array as programs hold it.
   const Dims& axes(int64_t dim) const;
   int64_t tiles(int64_t dim) const;

@@ -116,7 +116,8 @@ class Speller {
   }
 
   std::string attributes_of(const Instruction& op) const {
-    if (op.results.empty()) return spell(op.attributes);
+    const bool is_verbatim = op.attributes.size() == 1 && op.attributes[0].first.empty();
+    if (is_verbatim || op.results.empty()) return spell(op.attributes);
     const auto operand = [&](size_t i) -> const Type& { return types_[op.operands[i]]; };
     const Type& result = types_[op.results[0]];
     if (op.name == "stablehlo.constant") return spell_constant(result, op.integer("bits"));

@@ -79,12 +79,26 @@ Value coordinates(const Values& parts) {
   return concatenate(columns, std::ssize(shape));
 }
 
+namespace {
+
 Value coordinates_along(Value index, int64_t dim) {
   Values parts;
   for (int64_t each = 0; each < index.rank(); ++each) {
     parts.push_back(each == dim ? index : places(index.shape(), each));
   }
   return coordinates(parts);
+}
+
+}  // namespace
+
+Value take_along(Value x, int64_t dim, Value index) {
+  if (suits_batches(x, dim, index)) return gather_in_batches(x, dim, index);
+  return gather(x, coordinates_along(index, dim));
+}
+
+Value put_along(Value x, int64_t dim, Value index, Value updates, const Combine& combine) {
+  if (suits_batches(x, dim, index)) return scatter_in_batches(x, dim, index, updates, combine);
+  return scatter(x, coordinates_along(index, dim), updates, combine);
 }
 
 Value take(Value x, int64_t dim, Value index) {

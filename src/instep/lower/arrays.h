@@ -24,8 +24,6 @@ void check_labels(Value target, int64_t classes, int64_t ignored);
 
 // Stacks coordinates along a new last dimension, as hlo::gather takes them.
 Value coordinates(const Values& parts);
-// Those of `index` along `dim`, and of each element itself along the others.
-Value coordinates_along(Value index, int64_t dim);
 
 // Picks slices of `x`. The dimensions of `index` take the place of `dim`.
 Value take(Value x, int64_t dim, Value index);
@@ -34,9 +32,9 @@ Value take(Value x, int64_t dim, Value index);
 Value as_expanded_vector(Value index, Value x, int64_t dim);
 // The inverse of `take`, which combines `slices` into `x`. Indices out of range are skipped.
 Value put(Value x, int64_t dim, Value index, Value slices, const Combine& combine);
-inline Value take_along(Value x, int64_t dim, Value index) {
-  return gather(x, coordinates_along(index, dim));
-}
+// These two take `index` along `dim`, and each element's own place along the others.
+Value take_along(Value x, int64_t dim, Value index);
+Value put_along(Value x, int64_t dim, Value index, Value updates, const Combine& combine);
 
 // Ways to combine.
 inline Value replace(Value /*old*/, Value fresh) { return fresh; }

@@ -77,7 +77,9 @@ Context::Context(const Arguments& arguments, std::span<const Placement> placemen
     : arguments_(arguments),
       placements_(placements),
       target_(target),
-      outer_(std::exchange(current, this)) {}
+      outer_(std::exchange(current, this)) {
+  set_partitioned(target.is_partitioned());
+}
 
 Context::~Context() { current = outer_; }
 

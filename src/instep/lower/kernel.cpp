@@ -105,6 +105,12 @@ Values call_cpu_kernel(const std::string& name, std::string_view rule, const Val
   return outputs;
 }
 
+std::string rule_for_rows(Value x, size_t operands, size_t results) {
+  // A vector that has no rows takes the last letter, which is undivided.
+  const std::string word = letters_for(x.rank(), x.rank() - 1);
+  return join(std::vector(operands, word), ",") + "->" + join(std::vector(results, word), ",");
+}
+
 void update_in_cpu_kernel(const std::string& name, const Values& written, const Values& read,
                           Value settings, KernelAttributes attributes) {
   const bool is_divided = context().target().is_partitioned();
@@ -128,7 +134,7 @@ void update_in_cpu_kernel(const std::string& name, const Values& written, const 
   }
   const Values results = call.emit(context());
   if (is_divided) {
-    const std::string word = RuleWriter(kAnyDim).take(dim_range(0, std::ssize(shape)));
+    const std::string word = letters_for(std::ssize(shape));
     const auto words = [&](size_t count) { return join(std::vector(count, word), ","); };
     context().divide_by(words(written.size() + read.size()) + ",.->" + words(written.size()));
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "instep/hlo/custom_call.h"
+#include "instep/hlo/division.h"
 #include "instep/lower/lowering.h"
 
 namespace instep::lower {
@@ -29,9 +30,8 @@ Values call_cpu_kernel(const std::string& name, std::string_view rule, const Val
                        std::vector<Type> results, KernelAttributes attributes = {},
                        const Dims& order = {});
 
-// For the words of such a rule: any dimension may be divided, or any but the last.
-inline const std::string kAnyDim = "abcdefgh";
-inline const std::string kAnyRow = "abcdefg.";
+// The rule of a kernel that works on each row of arrays with the rank of `x`.
+std::string rule_for_rows(Value x, size_t operands, size_t results);
 
 // Calls a pointwise kernel that overwrites the tensor arguments `written`. It gets those and `read`
 // as buffers whose elements correspond, and then `settings`.

@@ -1,10 +1,12 @@
 #include "instep/pjrt/optimized_program.h"
 
 #include <algorithm>
+#include <fstream>
 #include <functional>
 #include <map>
 #include <numeric>
 
+#include "instep/base/text.h"
 #include "instep/pjrt/protobuf.h"
 
 namespace instep::pjrt {
@@ -75,13 +77,18 @@ std::string collective_kind(std::string_view opcode) {
   return found == kKinds.end() ? "" : found->second;
 }
 
-std::string origin_of(const Message& op) {
-  return std::string(op.message(kMetadata).bytes(kOpName));
+// By id. Some versions put the computation's id in the upper half.
+using Ops = std::map<uint32_t, Message>;
+
+// An op that the compiler made by merging others has none, and goes by its first operand's.
+std::string origin_of(const Ops& ops, const Message* op) {
+  while (op->message(kMetadata).bytes(kOpName).empty() && !op->integers(kOperandIds).empty())
+    op = &ops.at(static_cast<uint32_t>(op->integers(kOperandIds)[0]));
+  return std::string(op->message(kMetadata).bytes(kOpName));
 }
 
 void add_collectives(const Message& computation, std::vector<OptimizedProgram::Collective>& found) {
-  // Some versions put the computation's id in the upper half.
-  std::map<uint32_t, Message> ops;
+  Ops ops;
   for (Message& op : computation.messages(kInstructions)) {
     const auto id = static_cast<uint32_t>(op.integer(kId));
     ops.emplace(id, std::move(op));
@@ -95,9 +102,9 @@ void add_collectives(const Message& computation, std::vector<OptimizedProgram::C
     const bool is_merged = operands.size() > 1 && kind != "all_to_all";
     for (size_t i = 0; i < operands.size(); ++i) {
       const Message& operand = ops.at(static_cast<uint32_t>(operands[i]));
-      if (i == 0 || is_merged) found.push_back({kind, group, 0, origin_of(op)});
-      if (is_merged && kind != "all_gather" && !origin_of(operand).empty())
-        found.back().origin = origin_of(operand);
+      // What is gathered may come from far away, and what is summed does not.
+      const Message* cause = is_merged && kind != "all_gather" ? &operand : &op;
+      if (i == 0 || is_merged) found.push_back({kind, group, 0, origin_of(ops, cause)});
       found.back().bytes += bytes_of(operand.message(kShape)) * (kind == "all_gather" ? group : 1);
     }
   }
@@ -114,6 +121,22 @@ OptimizedProgram::OptimizedProgram(const Plugin& plugin, PJRT_Executable* execut
   INSTEP_PJRT(plugin, Executable_OptimizedProgram, .executable = executable, .program = &program);
   if (std::string_view(program.format, program.format_size) == "hlo_with_config")
     module_ = std::string(Message(module_).bytes(1));
+}
+
+void OptimizedProgram::dump_to(const std::filesystem::path& folder, CompileOptions& options) {
+  options.flags["xla_dump_to"] = folder.string();
+  options.flags["xla_dump_hlo_as_proto"] = true;
+}
+
+OptimizedProgram::OptimizedProgram(const std::filesystem::path& folder) {
+  for (const auto& file : std::filesystem::directory_iterator(folder)) {
+    if (!file.path().string().ends_with("after_optimizations.hlo.pb")) continue;
+    const std::string proto = text(std::ifstream(file.path(), std::ios::binary).rdbuf());
+    module_ = Message(proto).bytes(1);
+  }
+  std::filesystem::remove_all(folder);
+  if (module_.empty())
+    throw Error(PJRT_Error_Code_UNIMPLEMENTED, "The compiler does not say what it has made.");
 }
 
 std::vector<OptimizedProgram::Tiles> OptimizedProgram::parameter_tiles() const {

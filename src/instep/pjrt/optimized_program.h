@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
 #include <vector>
 
+#include "instep/pjrt/compile_options.h"
 #include "instep/pjrt/plugin.h"
 
 namespace instep::pjrt {
@@ -30,6 +32,10 @@ class OptimizedProgram {
   };
 
   OptimizedProgram(const Plugin& plugin, PJRT_Executable* executable);
+  // For one that was compiled with no device, which a GPU's plugin gives only as a file. Call the
+  // first on its options, and the second after it has been compiled. The folder is removed again.
+  static void dump_to(const std::filesystem::path& folder, CompileOptions& options);
+  explicit OptimizedProgram(const std::filesystem::path& folder);
 
   std::vector<Tiles> parameter_tiles() const;
   // One that the compiler has merged with others is still listed alone.

@@ -45,10 +45,7 @@ Cost Topology::compile(std::string stablehlo, const CompileOptions& options) con
           .outputs = memory.output_size_in_bytes,
           .donated = memory.alias_size_in_bytes,
           .temporaries = memory.temp_size_in_bytes,
-          .code = memory.generated_code_size_in_bytes,
-          .collectives = options.uses_shardy
-                             ? OptimizedProgram(plugin(), executable.get()).collectives()
-                             : std::vector<OptimizedProgram::Collective>()};
+          .code = memory.generated_code_size_in_bytes};
 }
 
 }  // namespace instep::pjrt

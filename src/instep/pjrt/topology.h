@@ -15,8 +15,6 @@ struct Cost {
   int64_t donated;
   int64_t temporaries;
   int64_t code;
-  // Those that the partitioner has added.
-  std::vector<OptimizedProgram::Collective> collectives;
 };
 
 // Devices that need not exist, such as "v5e:2x4". A plugin can compile for them with no client.

@@ -107,12 +107,13 @@ std::vector<std::pair<size_t, pjrt::OptimizedProgram::Collective>> Engine::added
   if (!compiled->is_built()) return found;
   for (const graph::Piece& piece : compiled->pieces()) {
     for (auto& [call, each] : added_collectives(*piece.program))
-      found.emplace_back(piece.first_call + call, std::move(each));
+      found.emplace_back(
+          call < piece.program->calls.size() ? piece.first_call + call : program.calls.size(),
+          std::move(each));
   }
   if (!compiled->executable_) return found;
   for (auto& each : compiled->executable_->optimized().collectives())
-    found.emplace_back(graph::call_at(each.origin).value_or(program.calls.size() - 1),
-                       std::move(each));
+    found.emplace_back(graph::call_at(each.origin).value_or(program.calls.size()), std::move(each));
   return found;
 }
 

@@ -74,7 +74,8 @@ class Engine {
   void partition(graph::Step& step);
   // Empty in any other mode.
   std::vector<Partitioner::Record> partitioned_programs();
-  // Those of such a program, if it has been built, each with the call that it serves.
+  // Those of such a program, if it has been built, each with the call that it serves, or else
+  // the number of calls.
   std::vector<std::pair<size_t, pjrt::OptimizedProgram::Collective>> added_collectives(
       const graph::Program& program);
   // Moves an upload that has no sharding yet to the devices.

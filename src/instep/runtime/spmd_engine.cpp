@@ -113,10 +113,13 @@ void SpmdEngine::copy(int /*place*/, const hlo::Type& type, const graph::Outcome
     to.parts.push_back(duplicate(place, from.sharding->part(type), from.parts[place]));
 }
 
+hlo::Shape SpmdEngine::devices_of(const graph::Program& program) const {
+  return program.is_divided() ? program.devices
+                              : hlo::dim_range(first_device_, first_device_ + places());
+}
+
 pjrt::CompileOptions SpmdEngine::options_for(const graph::Program& program) const {
-  std::span<const int64_t> ids = devices().ids;
-  if (!program.is_joint) ids = ids.subspan(first_device_, places());
-  return target().partitioner_options({ids.begin(), ids.end()});
+  return target().partitioner_options(hlo::pick(devices().ids, devices_of(program)));
 }
 
 std::vector<pjrt::OptimizedProgram::Tiles> SpmdEngine::propagate(const std::string& module) {
@@ -127,15 +130,23 @@ std::vector<pjrt::OptimizedProgram::Tiles> SpmdEngine::propagate(const std::stri
 
 PluginEngine::Launch SpmdEngine::launch(int /*place*/, const graph::Step& step) {
   Launch launched{.check_count = step.program->check_count};
-  std::vector<std::vector<PJRT_Buffer*>> arguments(places());
-  for (int place = 0; place < places(); ++place) {
-    for (const auto& input : step.inputs) arguments[place].push_back(input->parts[place].get());
-    add_numbers(place, step, launched, arguments[place]);
+  // In the order of their partitions.
+  std::vector<int> own;
+  for (const int64_t device : devices_of(*step.program)) {
+    const auto place = static_cast<int>(device - first_device_);
+    if (place >= 0 && place < places()) own.push_back(place);
+  }
+  std::vector<std::vector<PJRT_Buffer*>> arguments;
+  for (const int place : own) {
+    std::vector<PJRT_Buffer*>& list = arguments.emplace_back();
+    for (const auto& input : step.inputs) list.push_back(input->parts[place].get());
+    add_numbers(place, step, launched, list);
   }
   launched.runs = step.compiled->executable().launch_on_all(arguments);
   for (size_t i = 0; i < step.outputs.size(); ++i) {
-    for (pjrt::Executable::Run& run : launched.runs)
-      step.outputs[i]->parts.push_back(std::move(run.outputs[i]));
+    std::vector<pjrt::Buffer>& parts = step.outputs[i]->parts;
+    parts.resize(own.size());
+    for (size_t k = 0; k < own.size(); ++k) parts[own[k]] = std::move(launched.runs[k].outputs[i]);
   }
   return launched;
 }

@@ -25,6 +25,8 @@ class SpmdEngine final : public PluginEngine {
   pjrt::CompileOptions options_for(const graph::Program& program) const override;
   Launch launch(int place, const graph::Step& step) override;
   std::vector<pjrt::OptimizedProgram::Tiles> propagate(const std::string& module);
+  // The device of each partition. A program of whole arrays runs on this host's alone.
+  hlo::Shape devices_of(const graph::Program& program) const;
   int places() const { return static_cast<int>(devices().own.size()); }
   hlo::Shape tile_at(int place, const hlo::Sharding& sharding, int64_t rank) const;
 

@@ -35,7 +35,8 @@ Value try_gelu_kernel(const std::string& name, const Values& operands,
       !std::ranges::all_of(operands, is_plain)) {
     return {};
   }
-  return call_cpu_kernel(name, join(std::vector(operands.size(), kAnyDim), ",") + "->" + kAnyDim,
+  const std::string word = letters_for(operands[0].rank());
+  return call_cpu_kernel(name, join(std::vector(operands.size(), word), ",") + "->" + word,
                          operands, {operands[0].type()})[0];
 }
 

@@ -120,8 +120,7 @@ Value alignment_loss_backward(Value grad, Value log_probs, Value targets, const 
                               exp(forward + lattice.sweep(false) - lattice.emissions + loss), 0);
   const Value each_class = zeros(shares.dtype(), lattice.by_sample.shape());
   const Value taken =
-      scatter(each_class, coordinates_along(broadcast_to(lattice.class_of, shares.shape()), 2),
-              shares, add);
+      put_along(each_class, 2, broadcast_to(lattice.class_of, shares.shape()), shares, add);
   const Value is_hopeless = equal(loss, -impossible(loss));
   Value counts = row_numbers(forward) < lattice.frame_counts;
   if (zeroes_infinity) counts = counts & ~is_hopeless;

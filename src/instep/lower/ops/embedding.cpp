@@ -109,7 +109,7 @@ Value embedding_bag_backward(Value grad, Value index, Value /*offsets*/, Value b
                              bool /*sparse*/, Value sample_weights, int64_t padding) {
   if (mode == kMax) {
     const Value row = select(unsqueeze(equal(sizes, 0), 1), -1, as_indices(winners));
-    return scatter(zeros(grad.dtype(), {rows, grad.size(1)}), coordinates_along(row, 0), grad, add);
+    return put_along(zeros(grad.dtype(), {rows, grad.size(1)}), 0, row, grad, add);
   }
   Value each = bag_gradients(mode == kMean ? per_count(grad, sizes) : grad, bag_of);
   if (sample_weights) each = each * unsqueeze(sample_weights, 1);

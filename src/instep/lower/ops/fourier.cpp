@@ -5,6 +5,7 @@
 #include <ATen/ops/view_as_real.h>
 #include <torch/library.h>
 
+#include "instep/hlo/division.h"
 #include "instep/hlo/syntax.h"
 #include "instep/lower/arrays.h"
 #include "instep/lower/ops/library.h"
@@ -33,6 +34,8 @@ Value fourier_transform(Value pairs, int64_t dim, bool is_forward) {
       {whole},
       verbatim("fft_type = #stablehlo<fft_type FFT>, fft_length = " +
                array_attribute(Shape{part.shape.back()})));
+  const std::string batch = letters_for(last, last - 1);
+  if (context().is_partitioned()) context().divide_by(batch + "->" + batch);
   const Value real = context().emit("stablehlo.real", spectrum, {part})[0];
   const Value imaginary = context().emit("stablehlo.imag", spectrum, {part})[0];
   return move_dim(coordinates(in_order(real, imaginary)), last - 1, dim);

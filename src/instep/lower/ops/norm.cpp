@@ -41,9 +41,8 @@ Values layer_norm(Value x, const Shape& normalized, Value weight, Value bias, do
   const Value mean = dims.mean(widened(x));
   if (suits_kernel(x, dims)) {
     const Values results =
-        call_cpu_kernel("layer_norm", text(kAnyRow, ",,->", join(std::vector(3, kAnyRow), ",")),
-                        {x, widened(weight), widened(bias)}, {x.type(), mean.type(), mean.type()},
-                        {{"epsilon", epsilon}});
+        call_cpu_kernel("layer_norm", rule_for_rows(x, 3, 3), {x, widened(weight), widened(bias)},
+                        {x.type(), mean.type(), mean.type()}, {{"epsilon", epsilon}});
     return {results[0], convert(results[1], dims.statistics), convert(results[2], dims.statistics)};
   }
   const Value centered = widened(x) - mean;
@@ -62,8 +61,7 @@ Values layer_norm_backward(Value grad, Value x, const Shape& normalized, Value m
   Values grads;
   if (suits_kernel(x, dims)) {
     const Type parameter{DType::kF32, normalized};
-    grads = call_cpu_kernel("layer_norm_backward",
-                            text(join(std::vector(4, kAnyRow), ","), ",->", kAnyRow, ",,"),
+    grads = call_cpu_kernel("layer_norm_backward", rule_for_rows(x, 5, 3),
                             {grad, x, widened(mean), widened(scale), widened(weight)},
                             {x.type(), parameter, parameter});
   } else {

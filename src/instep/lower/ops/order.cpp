@@ -1,5 +1,6 @@
 // Ops that sort, or search what is sorted. NaN comes after every number.
 
+#include "instep/hlo/division.h"
 #include "instep/hlo/sort.h"
 #include "instep/hlo/window.h"
 #include "instep/lower/arrays.h"
@@ -20,10 +21,8 @@ bool prefers_library(int64_t work) {
 Values picked_as_in_eager(Value x, const Values& lowered, std::optional<int64_t> dim = {}) {
   if (!context().target().has_kernels || lowered[0].count() == 0 || x.count() <= 1) return lowered;
   if (!dim) return by_library(lowered);
-  std::string given = kAnyDim;
-  given.resize(x.rank(), '.');
   const int64_t place = wrap_dim(*dim, x.rank());
-  given[place] = '.';
+  const std::string given = letters_for(x.rank(), place);
   const std::string picked = std::string(given).erase(place, x.rank() - lowered[0].rank());
   return by_library(lowered, text(given, "->", picked, ",", picked, ","));
 }

@@ -87,8 +87,8 @@ Value at_places(Value values, Value place, const Shape& shape, int64_t rank,
   if (images == 0) return zeros(values.dtype(), shape);
   const Shape rows{images, values.count() / images};
   const Value empty = zeros(values.dtype(), {images, element_count(shape) / images});
-  const Value where = coordinates_along(reshape(place, rows), 1);
-  return in_format_of_inputs(reshape(scatter(empty, where, reshape(values, rows), combine), shape));
+  return in_format_of_inputs(
+      reshape(put_along(empty, 1, reshape(place, rows), reshape(values, rows), combine), shape));
 }
 
 // Each of these ops has the places as its last argument.

@@ -13,8 +13,7 @@ namespace {
 // of its indices along each dimension.
 Value draw_parts_by_kernel(Value state, const Type& type) {
   Values operands{state};
-  std::string letters = kAnyDim;
-  letters.resize(type.rank(), '.');
+  const std::string letters = letters_for(type.rank());
   for (const int64_t size : type.shape) operands.push_back(places({size}, 0));
   return call_cpu_kernel("random_part", text(",", join(letters, ","), "->", letters), operands,
                          {type}, {{"whole", type.shape}})[0];

@@ -47,10 +47,9 @@ Value scatter_along(Value self, int64_t dim, Value index, Value source, const st
   }
   source = slice(at_least_1d(source), Shape(x.rank(), 0), index.shape());
   const Value vector = as_expanded_vector(given, x, dim);
-  const Value where = coordinates_along(index, dim);
   const Writer write = [&](Value array, Value updates, const Combine& combine) {
     return vector ? put(array, dim, vector, updates, combine)
-                  : scatter(array, where, updates, combine);
+                  : put_along(array, dim, index, updates, combine);
   };
   return reshape(write_into(x, source, write, how, include_self), self.shape());
 }

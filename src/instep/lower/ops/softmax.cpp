@@ -31,7 +31,7 @@ Value softmax(Value x, int64_t dim, bool half_to_float) {
   require(!half_to_float, "a conversion to float");
   const Dims dims = along(x, dim);
   if (suits_kernel({x}, dims)) {
-    return call_cpu_kernel(kLog ? "log_softmax" : "softmax", text(kAnyRow, "->", kAnyRow), {x},
+    return call_cpu_kernel(kLog ? "log_softmax" : "softmax", rule_for_rows(x, 1, 1), {x},
                            {x.type()})[0];
   }
   const Softmax pieces(widened(x), dims, /*masked_rows_are_zero=*/false);
@@ -52,7 +52,7 @@ Value softmax_backward(Value grad, Value y, int64_t dim, DType dtype) {
   const Dims dims = along(y, dim);
   if (suits_kernel({grad, y}, dims)) {
     return call_cpu_kernel(kLog ? "log_softmax_backward" : "softmax_backward",
-                           text(kAnyRow, ",", kAnyRow, "->", kAnyRow), {grad, y}, {y.type()})[0];
+                           rule_for_rows(y, 2, 1), {grad, y}, {y.type()})[0];
   }
   grad = widened(grad);
   y = widened(y);
