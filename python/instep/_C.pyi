@@ -248,7 +248,7 @@ class Topology:
         platform: str,
         stablehlo: str,
         party_size: int,
-        is_partitioned: bool,
+        scratch: str | None,
         flags: dict[str, bool | int | str],
     ) -> tuple[int, int, int, int, int, list[tuple[str, int, int, int | None]]]: ...
 

@@ -83,8 +83,8 @@ def use_spmd() -> None:
         job.drive((devices_of_host() or 1) if job.local_size() == 1 else 1)
     else:
         raise RuntimeError(
-            f"SPMD mode cannot span this job's {job.world_size()} processes, since the CPU's plugin "
-            "cannot reach another process. Run one, with `instep run --replicas N`, or use "
+            f"SPMD mode cannot span this job's {job.world_size()} processes, since the CPU's "
+            "plugin cannot reach another process. Run one, with `instep run --replicas N`, or use "
             "instep.parallelize."
         )
 

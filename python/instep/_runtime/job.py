@@ -29,7 +29,7 @@ is_launched = False
 # In SPMD mode, how many devices this process drives.
 _spmd_devices = 0
 # Turns that mode on, for a script that asks by XLA_USE_SPMD. The launcher's layer supplies it.
-enter_spmd: Callable[[], None]
+enter_spmd: Callable[[], None] | None = None
 
 
 def device() -> torch.device:
@@ -67,7 +67,8 @@ def host_index() -> int:
 
 def spmd_devices() -> int:
     """How many this process drives in SPMD mode. Zero in any other."""
-    if not _spmd_devices and os.environ.get("XLA_USE_SPMD", "").lower() in ("1", "true"):
+    is_asked = os.environ.get("XLA_USE_SPMD", "").lower() in ("1", "true")
+    if is_asked and not _spmd_devices and enter_spmd:
         enter_spmd()
     return _spmd_devices
 

@@ -153,9 +153,10 @@ def _serve(machine: Machine, pipe: Connection, logs: str, parent: int) -> None:
     pipe.send(target)
     while True:
         text, party_size, is_spmd = pipe.recv()
+        scratch = tempfile.mkdtemp(dir=logs) if is_spmd else None
         try:
             pipe.send(
-                Cost(*topology.compile(target.platform, text, party_size, is_spmd, machine.flags))
+                Cost(*topology.compile(target.platform, text, party_size, scratch, machine.flags))
             )
         except RuntimeError as error:
             pipe.send(str(error).strip())

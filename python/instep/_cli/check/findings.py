@@ -15,7 +15,7 @@ class Piece(NamedTuple):
     party_size: int
     # What the pieces before it have left on the device.
     held_bytes: int
-    # Under SPMD, the op and line of each call. Otherwise empty.
+    # Under SPMD, the op and line of each call, and then words for an unknown one. Otherwise empty.
     places: list[str]
 
 
