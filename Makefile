@@ -64,6 +64,7 @@ ifeq ($(PLATFORM),cpu)
 	python benchmarks/tensor_parallel.py
 	python benchmarks/axes.py
 	python benchmarks/fully_shard.py
+	python benchmarks/spmd.py
 	python benchmarks/collectives.py
 	python benchmarks/checksums.py
 	python benchmarks/recording.py

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,9 @@ class Setup:
     # The device of eager and of torch.compile.
     beside: str = "cpu"
     precision: str = "float32"
+    # The script of the contenders that use PyTorch, and what else they find in their environment.
+    worker: str = "torch_worker.py"
+    variables: dict[str, Any] = field(default_factory=dict)
 
     def environment_of(self, contender: str) -> Path:
         return self.peers / contender.lower()
@@ -75,6 +78,7 @@ def invocation(contender: str, model: str, setup: Setup) -> tuple[list[Any], dic
         "PRECISION": setup.precision,
         "INSTEP_CACHE": setup.folder / "instep",
         "TORCHINDUCTOR_CACHE_DIR": setup.folder / "inductor",
+        **setup.variables,
     }
     if contender == PEAK:
         program = setup.folder / "peak"
@@ -89,7 +93,7 @@ def invocation(contender: str, model: str, setup: Setup) -> tuple[list[Any], dic
             export_for_jax(model, arrays)
         command = [home / "bin/python", HERE / "jax_worker.py", model, arrays]
         return command, variables | {"JAX_PLATFORMS": "cpu"}
-    arguments = [HERE / "torch_worker.py", contender, model]
+    arguments = [HERE / setup.worker, contender, model]
     if contender != "torch_xla":
         return [sys.executable, *arguments], variables
     # It would ask a cloud's metadata server for a TPU, so it gets no network.
@@ -126,8 +130,11 @@ class Contender:
         self._log.seek(0)
         raise RuntimeError(f"{self.name} failed:\n{self._log.read()}")
 
-    def train(self, steps: int) -> dict[str, float]:
+    def ask(self, steps: int) -> None:
         print(steps, file=self._process.stdin, flush=True)
+
+    def train(self, steps: int) -> dict[str, float]:
+        self.ask(steps)
         return self.reply()
 
     def move_to(self, cores: list[int]) -> None:
