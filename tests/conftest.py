@@ -8,10 +8,11 @@ import torch
 
 from instep._base.native import core
 from instep._runtime import platforms
+from mock_support import build_mock
 from support import IS_CPU, compiling, skip_if_short_of_devices
 
 # Files run from the largest down, so that the workers end together. These have few, long tests.
-LONGEST = "processors", "axes", "check", "compilers"
+LONGEST = "processors", "axes", "check", "compilers", "layouts"
 
 
 def pytest_configure(config):
@@ -50,6 +51,11 @@ def pytest_runtest_call():
 
 
 pytest_runtest_setup = pytest_runtest_call
+
+
+@pytest.fixture(scope="session")
+def mock(tmp_path_factory):
+    return build_mock(tmp_path_factory.mktemp("mock"))
 
 
 @pytest.fixture(autouse=True)

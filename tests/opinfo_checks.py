@@ -1,6 +1,7 @@
 """Compares one entry of PyTorch's operator database on the device and on the CPU.
 
-The device runs it compiled and interpreted, and the two must give the same bits.
+The device runs it compiled and interpreted, and the two must give the same bits. In SPMD mode,
+which only compiles, each tensor gets a drawn sharding.
 """
 
 import functools
@@ -14,6 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import instep
 from instep._base.native import core
+from instep._runtime import spmd
+from programs.spmd_draws import drawn_sharding
 from support import assert_same_bits, compiling, counting, has_kernels
 
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
@@ -69,6 +72,8 @@ def moved(entry, arguments, device):
             if key not in storages:
                 storages[key] = x.detach().as_strided([count], [1], 0).to(device, copy=True)
             view = storages[key].as_strided(x.shape, x.stride(), x.storage_offset())
+            if view.is_xla and spmd.is_on():
+                spmd.mark(view, drawn_sharding(random.Random(f"{x.shape}{len(copies)}"), x.dim()))
             return view.detach().requires_grad_(x.requires_grad)
         return device if isinstance(x, str | torch.device) and str(x) == "cpu" else x
 
@@ -257,7 +262,7 @@ def check_entry(name, check, most=None):
     with counting() as counts:
         compiled = on_device("always")
         with counting() as second:
-            ways = zip(compiled, on_device("never"), strict=True)
+            ways = zip(compiled, compiled if spmd.is_on() else on_device("never"), strict=True)
     if second["interpretations"] < second["executions"] and has_kernels():
         return Verdict("wrong", "it cannot be interpreted")
     for (i, (expected, is_random)), both in zip(expectations.items(), ways, strict=True):

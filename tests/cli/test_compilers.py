@@ -4,6 +4,7 @@ import linecache
 import re
 
 import pytest
+import spmd_models
 from check_support import EIGHT_CHIPS, ONE_CHIP, on_each, passing_facts
 from lowering_families import FAMILIES
 from parallel_layouts import LAYOUTS
@@ -203,3 +204,27 @@ def test_each_family_of_lowerings_compiles(tmp_path, target):
         assert compiled & set(
             re.findall(r'INSTEP_\w+\(\s*"(?:instep::)?(\w+)', path.read_text())
         ), path.name
+
+
+@on_each(EIGHT_CHIPS)
+def test_spmd_layouts_compile_and_show_what_the_partitioner_did(target):
+    facts = passing_facts(*target, PROGRAMS / "spmd_for_a_check.py")
+    assert (facts["fallbacks"], facts["replicas"]) == ([], [0])
+    *steps, attention = facts["programs"]
+    assert len(steps) == len(spmd_models.MODELS) * len(spmd_models.LAYOUTS)
+    for data, fsdp, both in steps[:3], steps[3:]:
+        found = [
+            {(x["kind"], x["group_size"]) for x in each["collectives"]}
+            for each in (data, fsdp, both)
+        ]
+        assert found[0] == {("all_reduce", 8)}
+        assert ("all_gather", 8) in found[1]
+        assert found[2] >= {("all_reduce", 2), ("all_reduce", 4)}
+        gather = next(each for each in fsdp["collectives"] if each["kind"] == "all_gather")
+        assert "model(" in source_at(gather["line"].partition(" at ")[2])
+    data, fsdp = steps[:2]
+    weights = 4 * spmd_models.llama.llama().num_parameters()
+    assert weights <= sum(each["bytes"] for each in data["collectives"]) < 1.01 * weights
+    assert fsdp["memory_bytes"]["arguments"] < data["memory_bytes"]["arguments"] / 6
+    assert attention["collectives"] == []
+    assert {each["bytes"] for each in attention["whole_arrays"]} == {32 << 20}

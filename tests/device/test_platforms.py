@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,21 +13,12 @@ from common import assert_close, batches, eager
 import instep
 from instep._cli import main
 from instep._runtime import platforms
+from mock_support import as_both_plugins
 from program_support import Results
 from support import INSTEP, ROOT, Job, counting, write_script
 
 CPU_PLUGIN = platforms.find_plugin("cpu")
 pytestmark = [pytest.mark.timeout(240), pytest.mark.cpu_only("it chooses its own devices")]
-
-
-@pytest.fixture(scope="module")
-def mock(tmp_path_factory):
-    plugin = tmp_path_factory.mktemp("mock") / "mock.so"
-    headers = Path(CPU_PLUGIN).with_name("include")
-    source = ROOT / "tests/mock_plugin/mock_plugin.cpp"
-    flags = ["-std=c++20", "-shared", "-fPIC", "-isystem", headers]
-    subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", plugin], check=True)
-    return plugin
 
 
 @pytest.fixture
@@ -47,18 +37,8 @@ def events(plugin):
 @pytest.fixture(scope="module")
 def results(mock, tmp_path_factory):
     folder = tmp_path_factory.mktemp("accelerators")
-    package = folder / "jax_plugins/xla_cuda13"
-    package.mkdir(parents=True)
-    (package / "__init__.py").write_text("raise ImportError('It needs JAX.')")
-    shutil.copy(mock, package / "xla_cuda_plugin.so")
-    variables = {
-        "PYTHONPATH": os.pathsep.join([str(folder), *sys.path]),
-        "CUDA_VISIBLE_DEVICES": "5,3",
-        "TPU_LIBRARY_PATH": str(mock),
-        "TPU_VISIBLE_CHIPS": "0,1,2,3",
-        "MOCK_REAL": CPU_PLUGIN,
-        "INSTEP_CACHE": str(folder / "cache"),
-    }
+    variables = as_both_plugins(mock, folder)
+    variables |= {"CUDA_VISIBLE_DEVICES": "5,3", "TPU_VISIBLE_CHIPS": "0,1,2,3"}
     Job(sys.executable, ROOT / "tests/programs/accelerators.py", folder, env=variables).succeed()
     return Results(folder)
 

@@ -1,10 +1,10 @@
 // A PJRT plugin that plays an accelerator, with the CPU plugin doing the work.
 //
-// Like a GPU's, its clients meet through the key-value callbacks, and each process has one device
+// Like a GPU's, its clients meet through the key-value callbacks, and each process has some devices
 // of the job's. Like a TPU's, it numbers them in an order of its own and has no raw reads. To run a
 // program of several replicas, the processes swap their arguments and each runs all the replicas.
 //
-// MOCK_REAL: the CPU plugin. MOCK_NAME: the platform. MOCK_DEVICES: how many a lone process has.
+// MOCK_REAL: the CPU plugin. MOCK_NAME: the platform. MOCK_DEVICES: how many each process has.
 // MOCK_LOG: a file that gets a line for each event. MOCK_FAULT: what to get wrong.
 
 #include <algorithm>
@@ -15,9 +15,11 @@
 #include <dlfcn.h>
 #include <fstream>
 #include <map>
+#include <span>
 #include <sstream>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <pjrt_c_api.h>
@@ -29,6 +31,7 @@ PJRT_Client_Create_Args created;
 int64_t node = 0;
 int64_t nodes = 1;
 PJRT_Device* const* devices = nullptr;
+int64_t own_count = 1;
 
 #define REAL(Function, ...)                                                                      \
   [&] {                                                                                          \
@@ -168,21 +171,24 @@ PJRT_Error* create_client(PJRT_Client_Create_Args* args) {
   note("options" + options);
   note("log level " + variable("TF_CPP_MIN_LOG_LEVEL"));
   if (PJRT_Error* error = nodes > 1 ? meet_peers() : nullptr) return error;
+  own_count = std::stoi(variable("MOCK_DEVICES", "1"));
   const std::string name = "cpu_device_count";
-  const PJRT_NamedValue count{
-      .struct_size = PJRT_NamedValue_STRUCT_SIZE,
-      .name = name.data(),
-      .name_size = name.size(),
-      .type = PJRT_NamedValue_kInt64,
-      .int64_value = nodes > 1 ? nodes : std::stoi(variable("MOCK_DEVICES", "1")),
-      .value_size = 1};
+  const PJRT_NamedValue count{.struct_size = PJRT_NamedValue_STRUCT_SIZE,
+                              .name = name.data(),
+                              .name_size = name.size(),
+                              .type = PJRT_NamedValue_kInt64,
+                              .int64_value = nodes * own_count,
+                              .value_size = 1};
   args->client = created.client =
       REAL(Client_Create, .create_options = &count, .num_options = 1).client;
   devices = REAL(Client_Devices, .client = args->client).devices;
   return nullptr;
 }
 
-int64_t device_of(int64_t process) { return has_fault("one device") ? 0 : nodes - 1 - process; }
+std::span<PJRT_Device* const> own_devices() {
+  return {devices + (has_fault("one device") ? 0 : (nodes - 1 - node) * own_count),
+          static_cast<size_t>(own_count)};
+}
 
 // A buffer as its type, its rank, its sizes and its bytes.
 std::string encode(PJRT_Buffer* buffer) {
@@ -229,11 +235,11 @@ PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
   if (has_fault("slow")) note("launched");
   const auto cast = REAL(LoadedExecutable_AddressableDevices, .executable = args->executable);
   const size_t replicas = cast.num_addressable_devices;
-  if (nodes == 1 || replicas <= 1) return real->PJRT_LoadedExecutable_Execute(args);
+  if (nodes == 1 || replicas <= args->num_devices) return real->PJRT_LoadedExecutable_Execute(args);
 
   if (has_fault("lost chip") && node == 1) return refuse("The chip is lost.");
   const auto place_of = [](PJRT_Device* device) {
-    return " " + std::to_string(std::find(devices, devices + nodes, device) - devices);
+    return " " + std::to_string(std::find(devices, devices + nodes * own_count, device) - devices);
   };
   std::string party;
   for (size_t i = 0; i < replicas; ++i) party += place_of(cast.addressable_devices[i]);
@@ -242,19 +248,30 @@ PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
   const auto key = [&, launch = ++launches[party]](PJRT_Device* device, size_t argument) {
     return std::to_string(launch) + party + place_of(device) + " " + std::to_string(argument);
   };
-  for (size_t i = 0; i < args->num_args; ++i)
-    put(key(args->execute_device, i), encode(args->argument_lists[0][i]));
+  // For each of the cast, its place in this process's lists, or -1.
+  std::vector<int> lists(replicas, -1);
+  for (int replica = 0, next = 0; std::cmp_less(replica, replicas); ++replica) {
+    PJRT_Device* device = cast.addressable_devices[replica];
+    if (std::ranges::count(own_devices(), device) == 0) continue;
+    lists[replica] = next++;
+    for (size_t i = 0; i < args->num_args; ++i)
+      put(key(device, i), encode(args->argument_lists[lists[replica]][i]));
+  }
   PJRT_Executable* program =
       REAL(LoadedExecutable_GetExecutable, .loaded_executable = args->executable).executable;
   const size_t results = REAL(Executable_NumOutputs, .executable = program).num_outputs;
   REAL(Executable_Destroy, .executable = program);
 
   std::vector<std::vector<PJRT_Buffer*>> others;
-  std::vector<PJRT_Buffer* const*> inputs(replicas, args->argument_lists[0]);
-  std::vector<PJRT_Buffer**> outputs(replicas, args->output_lists[0]);
+  std::vector<PJRT_Buffer* const*> inputs(replicas);
+  std::vector<PJRT_Buffer**> outputs(replicas);
   for (size_t replica = 0; replica < replicas; ++replica) {
     PJRT_Device* device = cast.addressable_devices[replica];
-    if (device == args->execute_device) continue;
+    if (lists[replica] >= 0) {
+      inputs[replica] = args->argument_lists[lists[replica]];
+      outputs[replica] = args->output_lists[lists[replica]];
+      continue;
+    }
     auto& buffers = others.emplace_back(args->num_args + results);
     for (size_t i = 0; i < args->num_args; ++i) {
       std::string encoded;
@@ -273,8 +290,8 @@ PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
   all.execute_device = nullptr;
   if (PJRT_Error* error = real->PJRT_LoadedExecutable_Execute(&all)) return error;
   for (size_t replica = 0; replica < replicas; ++replica) {
-    if (cast.addressable_devices[replica] == args->execute_device) {
-      args->device_complete_events[0] = done[replica];
+    if (lists[replica] >= 0) {
+      args->device_complete_events[lists[replica]] = done[replica];
     } else {
       REAL(Event_Destroy, .event = done[replica]);
     }
@@ -348,8 +365,8 @@ extern "C" const PJRT_Api* GetPjrtApi() {
   api.PJRT_Client_AddressableDevices =
       [](PJRT_Client_AddressableDevices_Args* args) -> PJRT_Error* {
     if (nodes == 1) return real->PJRT_Client_AddressableDevices(args);
-    args->addressable_devices = devices + device_of(node);
-    args->num_addressable_devices = 1;
+    args->addressable_devices = own_devices().data();
+    args->num_addressable_devices = own_devices().size();
     return nullptr;
   };
   api.PJRT_Device_MemoryStats = [](PJRT_Device_MemoryStats_Args* args) -> PJRT_Error* {
