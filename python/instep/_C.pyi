@@ -18,6 +18,7 @@ def fail_at_exit() -> None: ...
 def heed_sigterm_only_from(process: int, /) -> None: ...
 
 class Platform:
+    cpu_plugin_path: str
     def __init__(
         self,
         plugin_path: str,

@@ -32,6 +32,7 @@ REFUSALS = {
     "count": "micro_batches must be a positive integer",
     "skip connection": 'Stage 1 of .* follows from words.weight.*plan={"words": "every_stage"}',
     "mask from a weight": "Stage 1 of .* follows from words.weight",
+    "branch on a weight": "another stage of the pipeline has, so it cannot be read.*every_stage",
     "outside": "outside the pipelined model",
     "unknown labels": "Pass weight=",
     "own mean": "Pass weight=",

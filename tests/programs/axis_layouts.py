@@ -495,6 +495,9 @@ def refusals():
         **job("pipeline=2", of_calls)[0],
         "skip connection": failure(Custom(torch.add), pair(), loss=token_loss),
         "mask from a weight": failure(Custom(lambda x, y: x * (y > 0)), pair(), loss=token_loss),
+        "branch on a weight": failure(
+            Custom(lambda x, y: x * 2 if y.sum().item() > 0 else x), pair(), loss=token_loss
+        ),
         "outside": error_of(lambda: job("pipeline=2", with_an_outside_parameter)),
         "unknown labels": failure(Custom(), pair(), loss=masked_loss),
         "own mean": failure(Custom(), pair(), loss=weighted_loss),

@@ -85,7 +85,53 @@ def manual_parts():
     parts = spmd.to_manual(marked(counted(5, 4), (), ()), along((0,), (1,)))
     sums = parts.sum(0, keepdim=True).expand(3, 2)
     whole = spmd.from_manual(sums, along((0,), (1,)), (5, 4))
-    return whole.cpu(), error_of(sums.cpu)
+    errors = error_of(sums.cpu), error_of(lambda: spmd.mark(parts + 1, along((0,), ())))
+    instep.sync()
+    doubled = parts * 2  # noqa: F841
+    instep.sync()
+    return whole.cpu(), errors, (counted(3, 2).to("xla") * 2).cpu()
+
+
+def edge_values():
+    x = counted(8, 3)
+    x[7, 1] = torch.nan
+    x = marked(x, (0, 1), ())
+    row, column = torch.full((1, 8), 300.0), torch.tensor([[300.0]] * 4 + [[-300.0]] * 4)
+    product = marked(row.half(), (), (0, 1)) @ marked(column.half(), (0, 1), ())
+    return [each.cpu() for each in (x.amax(0), x.amin(0), *x.max(0), product)]
+
+
+def what_follows_a_marked_weight():
+    import torch_xla.distributed.spmd as xs
+
+    layer = torch.nn.Embedding(8, 6).to("xla")
+    xs.mark_sharding(layer.weight, xs.Mesh(range(4), (2, 2)), (1, 0))
+    optimizer = torch.optim.AdamW(layer.parameters(), fused=True)
+    for _ in range(2):
+        layer(torch.arange(4).to("xla")).sum().backward()
+        instep.sync()
+    optimizer.step()
+    weight = layer.weight.detach()
+    followers = layer.weight.grad, optimizer.state[layer.weight]["exp_avg"], weight.bfloat16()
+    return [spmd.sharding_of(each).axes for each in (*followers, weight.clone())]
+
+
+def compiled_clones():
+    call = torch.compile(lambda x: x.clone().mul_(2) + 1, backend="instep")
+    found = []
+    for i in range(5):
+        x = torch.full((8, 8), float(i)).to("xla") + 0
+        spmd.mark(x, along((0,), ()))
+        found.append(call(x)[0, 0].item())
+    return found
+
+
+def a_refused_step_that_marks():
+    x = marked(counted(7, 5), (0,), ()).add_(0)
+    instep.sync(wait=True)
+    spmd.mark(x, along((), (1,)))
+    too_large = torch.ones(1 << 38, device="xla")  # noqa: F841
+    return error_of(lambda: instep.sync(wait=True)), (x + 0).cpu(), spmd.local_parts(x)[0]
 
 
 def kernels_on_parts():
@@ -116,10 +162,17 @@ def kernels_on_parts():
     }
 
 
+def a_large_initialization():
+    x = torch.empty(2048, 4096, device="xla")
+    spmd.mark(x, along((0,), (1,)))
+    x.normal_()
+    instep.sync()
+    return core.describe_partitioning()[-1]["whole_arrays"]
+
+
 def a_large_whole_tensor():
     x = marked(torch.ones(2048, 4), (0, 1), ())
-    y = x @ x.t()
-    spmd.mark(y, along((), ()))
+    spmd.mark(y := x @ x.t(), along((), ()))
     return y.sum().item()
 
 
@@ -131,7 +184,12 @@ record(
         a_fallback,
         shardings_in_the_key,
         manual_parts,
+        edge_values,
+        what_follows_a_marked_weight,
+        compiled_clones,
+        a_refused_step_that_marks,
         kernels_on_parts,
+        a_large_initialization,
         a_large_whole_tensor,
     ],
     0,

@@ -48,7 +48,7 @@ def training():
         optimizer.step()
         optimizer.zero_grad()
         if host == 0:
-            print(loss.exp().item())
+            print(loss.exp().item(), (torch.ones(4, 4).to("xla") * 2).sum().item())
     instep.save(folder() / "saved", model=model)
     CheckpointManager(str(folder() / "managed"), 1).save(1, model.state_dict())
     loaded, restored = sharded(Net(1), -1), sharded(Net(2), -1)

@@ -2,8 +2,9 @@
 
 import functools
 
+import llama
 import spmd_draws
-from common import record, weights_of
+from common import folder, record, weights_of
 from spmd_models import LAYOUTS, MODELS, steps
 
 import instep
@@ -12,6 +13,9 @@ from instep._runtime import spmd
 
 # isort: split
 import torch_xla.runtime as xr
+from torch_xla.distributed.fsdp.wrap import transformer_auto_wrap_policy
+from torch_xla.distributed.spmd import get_1d_mesh
+from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
 xr.use_spmd()
 
@@ -43,7 +47,16 @@ def drawn():
     ]
 
 
-cases = [drawn]
+def saved_as_pretrained():
+    model = llama.llama()
+    policy = functools.partial(
+        transformer_auto_wrap_policy, transformer_layer_cls={type(model.model.layers[0])}
+    )
+    wrapped = SpmdFullyShardedDataParallel(model, mesh=get_1d_mesh("fsdp"), auto_wrap_policy=policy)
+    wrapped.save_pretrained(folder() / "pretrained")
+
+
+cases = [drawn, saved_as_pretrained]
 for kind in MODELS:
     for layout in LAYOUTS:
         cases.append(functools.partial(train, kind, layout))

@@ -2,6 +2,7 @@
 
 import functools
 
+import llama
 import pytest
 import spmd_draws
 import torch
@@ -48,3 +49,10 @@ def test_drawn_programs_and_shardings_match_one_device(results, devices):
         torch.testing.assert_close(
             actual, expected, atol=1e-4, rtol=1e-4, msg=lambda words, s=seed: f"seed {s}: {words}"
         )
+
+
+def test_a_model_with_wrapped_layers_is_saved_under_its_own_names(results):
+    assert results["saved_as_pretrained"] == [None]
+    original = llama.llama()
+    loaded = type(original).from_pretrained(results.folder / "pretrained")
+    assert_close(loaded.state_dict(), original.state_dict(), tolerance=0)

@@ -202,6 +202,14 @@ def test_inputs_that_alias_or_move_and_results_that_alias():
     check(program, replays=2)
 
 
+def test_a_clone_of_a_small_upload_is_not_frozen():
+    def program(device, decorate):
+        call = decorate(lambda x: x.clone() + 1)
+        return [call(torch.full((8, 8), float(i)).to(device)) for i in range(5)]
+
+    check(program, replays=3)
+
+
 def test_equal_inputs_are_not_taken_to_stay_equal():
     difference, x = compiled(lambda a, b: a - 2 * b), torch.ones(2, device="xla") * 3
     for other, expected in [(x.clone(), -3), (x.clone(), -3), (x + 1, -5), (x.clone(), -3)]:

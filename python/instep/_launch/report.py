@@ -70,8 +70,13 @@ class Summary:
             "collectives": collectives,
             "waiting": counts["wait_seconds"],
         }
+        executions = f"executions: {counts['executions']}"
+        if self.partitioned:
+            del times["collectives"]  # Those are XLA's own, and part of its compute.
+        else:
+            executions += f", with {counts['collectives']} collectives"
         return [
-            f"executions: {counts['executions']}, with {counts['collectives']} collectives",
+            executions,
             f"interpreted: {counts['interpretations']} of them",
             f"programs, each of which an accelerator compiles: {counts['compilations']}",
             *(f"  {line}" for line in self.cause_lines()),

@@ -22,6 +22,16 @@ T = TypeVar("T")
 
 _DEVICE_COUNT = "CPU_NUM_DEVICES"
 
+_was_counted = False
+
+
+def count_replicas() -> int:
+    """For a script that may divide its data by the answer."""
+    global _was_counted
+    count = job.world_size()
+    _was_counted = True
+    return count
+
 
 def granted_replicas() -> int | None:
     """How many replicas this host is given, by a launcher, its hardware or CPU_NUM_DEVICES."""
@@ -70,6 +80,12 @@ def use_spmd() -> None:
         raise RuntimeError(
             "SPMD mode must be turned on before the first use of the device, and not in a thread "
             "that is a replica. Call torch_xla.runtime.use_spmd() at the top of the script."
+        )
+    if _was_counted and is_a_copy():
+        raise RuntimeError(
+            "torch_xla has already told this script that it is one of several replicas, as "
+            "TrainingArguments and a DistributedSampler ask, and in SPMD mode it is the only one. "
+            "Call use_spmd() at the top of the script, or set XLA_USE_SPMD=1."
         )
     if rehearsal.director:
         job.drive(rehearsal.director.become_only_host())

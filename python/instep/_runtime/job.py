@@ -41,11 +41,18 @@ def device() -> torch.device:
 
 def ordinal() -> int:
     """This replica's number, from 0."""
+    world_size()
     return int(os.environ["RANK"]) if _is_yet_to_join() else core.ordinal()
 
 
 def world_size() -> int:
     """The number of replicas in the job."""
+    if _processes() > 1:
+        spmd_devices()  # Entering that mode may end the others.
+    return _processes()
+
+
+def _processes() -> int:
     return int(os.environ["WORLD_SIZE"]) if _is_yet_to_join() else core.world_size()
 
 
@@ -67,9 +74,14 @@ def host_index() -> int:
 
 def spmd_devices() -> int:
     """How many this process drives in SPMD mode. Zero in any other."""
+    global enter_spmd
     is_asked = os.environ.get("XLA_USE_SPMD", "").lower() in ("1", "true")
-    if is_asked and not _spmd_devices and enter_spmd:
-        enter_spmd()
+    if is_asked and not _spmd_devices and (enter := enter_spmd):
+        enter_spmd = None  # It asks about the job itself.
+        try:
+            enter()
+        finally:
+            enter_spmd = enter
     return _spmd_devices
 
 

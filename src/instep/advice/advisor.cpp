@@ -35,6 +35,14 @@ bool only_carries(const graph::Program& program) {
          });
 }
 
+// A partitioned program's sizes are padded.
+std::shared_ptr<const graph::Program> as_the_user_made_it(const graph::Step& step) {
+  if (!step.recorded) return step.program;
+  auto program = std::make_shared<graph::Program>(*step.recorded);
+  program->shardings = step.program->shardings;
+  return program;
+}
+
 std::atomic<bool> is_asked = false;
 
 }  // namespace
@@ -60,8 +68,9 @@ void Advisor::note_step(const graph::Step& step, uint64_t ticket, graph::Ending 
   }
   if (ending == graph::Ending::kRead) push_bounded(reads_, {.ticket = ticket}, kReadsKept);
   if (is_new)
-    new_programs_.push_back(
-        {.program = step.program, .ending = ending, .is_compiled = !step.is_interpreted});
+    new_programs_.push_back({.program = as_the_user_made_it(step),
+                             .ending = ending,
+                             .is_compiled = !step.is_interpreted});
   if (is_new) has_new_programs_ = true;
   if (is_new || ending == graph::Ending::kRead) has_notes_ = true;
 }

@@ -42,15 +42,14 @@ std::optional<Difference> in_types(std::string_view role, const std::vector<hlo:
   return found;
 }
 
-Difference in_calls(const graph::Fragment& now, const graph::Fragment& before,
-                    bool is_partitioned) {
+Difference in_calls(const graph::Fragment& now, const graph::Fragment& before) {
   if (now.op != before.op) {
     return {.description = text(now.op, " runs where ", before.op, " did"), .cure = kRepeatTheOps};
   }
   std::optional found = in_types("input", array_parameters(now), array_parameters(before));
   if (!found) found = in_types("result", now.results, before.results);
-  if (!found && is_partitioned) {
-    found = {.description = "another sharding, or another constant",
+  if (!found && now.mark.sharding) {
+    found = {.description = "another sharding",
              .cure = "mark the same tensors in the same way in every step"};
   }
   if (!found) {
@@ -124,7 +123,7 @@ Difference difference(const graph::Program& now, const graph::Program& before) {
                    .cure = "use fewer shapes, so that the programs stay in memory"};
   if (call != now.calls.end() && earlier_call != before.calls.end()) {
     culprit = same_calls;
-    found = in_calls(**call, **earlier_call, now.is_divided());
+    found = in_calls(**call, **earlier_call);
   } else if (now.calls.size() != before.calls.size()) {
     if (call != now.calls.end()) culprit = same_calls;
     found = {.description = text("a step of ", now.calls.size(), " ops, was ", before.calls.size()),

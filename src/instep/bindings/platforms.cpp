@@ -57,6 +57,7 @@ void bind_platforms(py::module_& module) {
                                  .options = std::move(options),
                                  .spmd_devices = spmd_devices};
       }))
+      .def_readwrite("cpu_plugin_path", &runtime::Platform::cpu_plugin_path)
       .def("span_processes", span_processes);
   module.def("initialize",
              py::overload_cast<std::function<runtime::Platform()>>(device::initialize));

@@ -72,7 +72,7 @@ py::list describe_partitioning() {
   using py::literals::operator""_a;
   runtime::Engine& engine = device::Device::current().executor().engine();
   py::list programs;
-  for (const auto& [program, runs] : engine.partitioned_programs()) {
+  for (const auto& [program, was_free, runs] : engine.partitioned_programs()) {
     py::list collectives;
     for (const auto& [call, each] : engine.added_collectives(*program)) {
       collectives.append(

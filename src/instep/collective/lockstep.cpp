@@ -137,7 +137,7 @@ Lockstep::Admission Lockstep::admit(const graph::Step& step, const std::function
   if (std::ranges::count(ballots, own.origin, &Ballot::origin) != std::ssize(ballots)) {
     replica_.peers().raise(text(
         "The hosts gave the step that ends at ", *poll.line(),
-        " different numbers, seeds or unsharded tensors, where each must have the same. Seed them "
+        " different numbers, seeds or uploaded tensors, where each must have the same. Seed them "
         "alike before the model is made. For a batch of each host's own, give the loader a "
         "ShardingSpec with minibatch=True."));
   }

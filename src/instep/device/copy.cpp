@@ -9,6 +9,8 @@
 #include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
+#include "instep/device/block.h"
+#include "instep/device/marks.h"
 #include "instep/device/registration.h"
 #include "instep/device/transfer.h"
 #include "instep/lower/dtype.h"
@@ -44,7 +46,7 @@ bool share(const at::Tensor& destination, const at::Tensor& source) {
   }
   Storage& storage = storage_of(destination);
   auto recording = storage.device().executor().record();
-  const bool is_clone = !storage.content() && !storage.mark().sharding;
+  const bool is_clone = !storage.content() && !storage.mark().sharding && !BlockRecorder::current();
   storage.share(storage_of(source), recording.trace());
   if (is_clone) storage.set_mark(storage_of(source).mark(), recording.trace());
   return true;
@@ -90,6 +92,7 @@ at::Tensor empty_like(const at::Tensor& self, std::optional<at::ScalarType> dtyp
                       std::optional<at::Layout> layout, std::optional<at::Device> device,
                       std::optional<bool> pin_memory, std::optional<at::MemoryFormat> format) {
   at::Tensor result = empty_with_strides_of(self, dtype, layout, device, pin_memory, format);
+  mark_like(self, result);
   // So dropout's mask is no larger than the part that it masks.
   const auto part = part_of(self);
   if (part && result.device() == self.device()) part->divide_like(self, result);
@@ -101,6 +104,7 @@ at::Tensor to_copy(const at::Tensor& self, std::optional<at::ScalarType> dtype,
                    std::optional<bool> pin_memory, bool /*non_blocking*/,
                    std::optional<at::MemoryFormat> format) {
   at::Tensor result = empty_with_strides_of(self, dtype, layout, device, pin_memory, format);
+  mark_like(self, result);
   copy(result, self);
   return result;
 }

@@ -47,6 +47,10 @@ struct Laid {
   Storage& storage;
 };
 
+bool has_dtype(const at::Tensor& x) {
+  return lower::find_dtype(c10::toRealValueType(x.scalar_type())).has_value();
+}
+
 const Sharding* permuted(const Sharding* sharding, const hlo::Dims& order) {
   if (!sharding || sharding->is_manual()) return nullptr;
   std::vector<hlo::Dims> axes;
@@ -116,6 +120,15 @@ void mark_sharding(const at::Tensor& x, const Sharding* sharding) {
     laid.storage.share(storage_of(own), recording.trace());
   }
   laid.storage.set_mark({laid.type, permuted(sharding, laid.order)}, recording.trace(), line);
+}
+
+void mark_like(const at::Tensor& model, const at::Tensor& unwritten) {
+  // A block could not repeat it.
+  if (!model.is_xla() || !unwritten.is_xla() || !Storage::has_marks || BlockRecorder::current())
+    return;
+  if (model.is_complex() != unwritten.is_complex() || !has_dtype(model) || !has_dtype(unwritten))
+    return;
+  if (const Sharding* mark = sharding_mark(model)) mark_sharding(unwritten, mark);
 }
 
 void clear_sharding(const at::Tensor& x) {

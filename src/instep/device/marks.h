@@ -13,6 +13,8 @@ namespace instep::device {
 // A tensor that covers its storage keeps the mark through later writes. For any other view it only
 // tells the partitioner of the present content.
 void mark_sharding(const at::Tensor& x, const hlo::Sharding* sharding);
+// Gives an unwritten tensor of the same shape the mark of another, if that has one.
+void mark_like(const at::Tensor& model, const at::Tensor& unwritten);
 // Every device then has all of it.
 void clear_sharding(const at::Tensor& x);
 // Null if it has none.

@@ -163,6 +163,13 @@ Outputs append(const std::shared_ptr<const Plan>& shared_plan, const Arguments& 
     }
     device.executor().metrics().recorded_ops.fetch_add(1, std::memory_order_relaxed);
   }
+  // A write to a marked storage appends to the trace, which may move its results.
+  c10::SmallVector<graph::ValuePtr, 4> kept;
+  if (std::ranges::any_of(plan.writes,
+                          [&](const auto& x) { return storages[x.tensor]->mark().sharding; })) {
+    kept.assign(results.begin(), results.end());
+    results = kept;
+  }
   for (const Plan::Write& write : plan.writes) {
     storages[write.tensor]->set_value(results[write.result], trace);
   }

@@ -5,6 +5,7 @@
 #include <ATen/EmptyTensor.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "instep/device/block.h"
 #include "instep/graph/marks.h"
 
 namespace instep::device {
@@ -92,14 +93,18 @@ graph::ValuePtr Storage::as_marked(graph::ValuePtr value, graph::Trace& trace, L
       outcome && !outcome->sharding && !outcome->failed && value.use_count() == 1;
   if (is_own_upload)
     device_->executor().engine().divide(*outcome, value->type = mark_.type, mark_.sharding);
-  if (outcome && outcome->sharding == mark_.sharding && value->type == mark_.type) return value;
+  const hlo::Sharding* own = outcome ? outcome->sharding : value->mark;
+  if (own == mark_.sharding && value->type == mark_.type) return value;
+  if (BlockRecorder* recorder = BlockRecorder::current()) recorder->give_up();
   return graph::marked(trace, value, mark_.type, mark_.sharding, line);
 }
 
 void Storage::set_mark(Mark mark, graph::Trace& trace, Line line) {
   if (mark.sharding == mark_.sharding && mark.type == mark_.type) return;
+  if (mark.sharding && value_) graph::require_markable(*value_);
   mark_ = std::move(mark);
   if (!mark_.sharding) return;
+  has_marks = true;
   if (!host_) {
     value_ = as_marked(std::move(value_), trace, line);
   } else if (keeps_mark(host_type_)) {
@@ -128,8 +133,9 @@ void Storage::set_host(c10::Storage host, hlo::Type type) {
 
 void Storage::share(Storage& source, graph::Trace& trace) {
   if (&source == this) return;
-  if (source.host_) return set_host(source.host_, source.host_type_);
-  set_value(source.value(), trace, source.indices_);
+  // A block would take a second upload of the same data for a constant.
+  if (source.host_ && !BlockRecorder::current()) return set_host(source.host_, source.host_type_);
+  set_value(source.value(), trace, source.uploaded());
 }
 
 void Storage::set_part(std::shared_ptr<const Part> part) {

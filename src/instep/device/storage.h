@@ -19,6 +19,9 @@ class Storage {
     const hlo::Sharding* sharding = nullptr;
   };
 
+  // Until there is one, nothing looks for them.
+  static inline std::atomic<bool> has_marks = false;
+
   // Lives until `release`.
   static Storage* make(Device& device, int64_t bytes);
   void release();

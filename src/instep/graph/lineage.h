@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <memory>
 
-#include "instep/hlo/type.h"
+#include <c10/util/Exception.h>
+
+#include "instep/hlo/sharding.h"
 
 namespace instep::graph {
 
@@ -36,10 +38,20 @@ struct Lineage {
   Extent extent = Extent::kWhole;
   // The number of a stand-in for what only another stage of a pipeline has, or -1.
   int32_t stand_in = -1;
+  // Under SPMD, the mesh of the manual parts that it follows from, or null.
+  const hlo::DeviceMesh* manual_mesh = nullptr;
   // A mean shares this with all that follows from it alone. It is set once any of them is applied
   // to other data, as averaging the mean later cannot mend what came of that.
   std::shared_ptr<bool> was_applied = nullptr;
 };
+
+// Either may be null.
+inline const hlo::DeviceMesh* common_mesh(const hlo::DeviceMesh* a, const hlo::DeviceMesh* b) {
+  TORCH_CHECK_VALUE(!a || !b || a->devices == b->devices,
+                    "Manual shardings of meshes whose devices are in different orders cannot be "
+                    "mixed. Use one mesh.");
+  return a ? a : b;
+}
 
 // That of what all replicas hold alike.
 inline const Lineage kCommonLineage{.has_local_data = false};
@@ -69,6 +81,7 @@ struct Descent {
       result.has_averaged_gradient |= each.has_averaged_gradient;
       result.has_random_numbers |= each.has_random_numbers;
       result.statistic = std::max(result.statistic, each.statistic);
+      if (each.manual_mesh) result.manual_mesh = common_mesh(result.manual_mesh, each.manual_mesh);
       result.extent = std::max(result.extent, each.extent);
       if (each.was_applied && (!result.was_applied || *each.was_applied))
         result.was_applied = each.was_applied;
@@ -77,7 +90,8 @@ struct Descent {
       // A checkpoint's second pass is here too, and its parts still differ among the members.
       const bool is_own = result.extent == Lineage::Extent::kOwnPart;
       return {.has_averaged_gradient = result.has_averaged_gradient,
-              .extent = is_own ? Lineage::Extent::kOwnPart : Lineage::Extent::kWhole};
+              .extent = is_own ? Lineage::Extent::kOwnPart : Lineage::Extent::kWhole,
+              .manual_mesh = result.manual_mesh};
     }
     if (result.was_applied && applies_a_mean(operands)) {
       for (const auto& operand : operands) {

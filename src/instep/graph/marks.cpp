@@ -31,14 +31,28 @@ ValuePtr append_mark(Trace& trace, const ValuePtr& value, const hlo::Type& to, M
     key.insert(key.end(), type->shape.begin(), type->shape.end());
   FragmentPtr& fragment = known[std::move(key)];
   if (!fragment) fragment = make_mark(value->type, to, mark);
-  return trace.append(fragment, std::span(&value, 1), {}, line, value->lineage)[0];
+  Lineage lineage = value->lineage;
+  if (mark.kind == Mark::Kind::kFromManual) {
+    common_mesh(lineage.manual_mesh, mark.mesh);
+  } else {
+    require_markable(*value);
+  }
+  lineage.manual_mesh = mark.kind == Mark::Kind::kToManual ? mark.mesh : nullptr;
+  return trace.append(fragment, std::span(&value, 1), {}, line, lineage)[0];
 }
 
 }  // namespace
 
+void require_markable(const Value& value) {
+  TORCH_CHECK_VALUE(!value.lineage.manual_mesh,
+                    "Manually sharded values cannot be marked, or written to a tensor that is. "
+                    "Call disable_manual_sharding on them first.");
+}
+
 ValuePtr marked(Trace& trace, const ValuePtr& value, const hlo::Type& type,
                 const hlo::Sharding* sharding, Line line) {
   ValuePtr result = append_mark(trace, value, type, {sharding, Mark::Kind::kDivide}, line);
+  result->mark = sharding;
   trace.overwrite(value, result);
   return result;
 }

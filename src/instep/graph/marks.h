@@ -6,6 +6,8 @@
 
 namespace instep::graph {
 
+// Throws if it is made of manual parts.
+void require_markable(const Value& value);
 // The same elements, in the shape of `type`, and divided so.
 ValuePtr marked(Trace& trace, const ValuePtr& value, const hlo::Type& type,
                 const hlo::Sharding* sharding, Line line = nullptr);

@@ -19,29 +19,12 @@ using hlo::Sharding;
 hlo::Shardings given_shardings(const Program& program, const Flow& flow, hlo::Shardings known) {
   known.resize(flow.types.size());
   for (size_t call = 0; call < program.calls.size(); ++call) {
-    const Sharding* manual = nullptr;
-    const Mark& mark = program.calls[call]->mark;
-    const auto meet = [&](const Sharding* other) {
-      TORCH_CHECK_VALUE(
-          !manual || other->is_whole() || manual->mesh()->devices == other->mesh()->devices,
-          program.calls[call]->op, " at ", *program.line_near(call),
-          " mixes manual shardings of meshes whose devices are in different orders. "
-          "Use one mesh.");
-    };
+    const Sharding* result = nullptr;
     for (const int operand : flow.operands(call)) {
-      if (!known[operand] || !known[operand]->is_manual()) continue;
-      meet(known[operand]);
-      manual = known[operand];
+      if (known[operand] && known[operand]->is_manual()) result = known[operand];
     }
-    const Sharding* result = manual;
-    if (mark.sharding) {
-      TORCH_CHECK_VALUE(
-          !manual || mark.kind == Mark::Kind::kFromManual, "A tensor at ", *program.line_near(call),
-          " is marked, or is written to after its mark, ",
-          "with manually sharded values. Call disable_manual_sharding on them first.");
-      meet(mark.sharding);
+    if (const Mark& mark = program.calls[call]->mark; mark.sharding)
       result = mark.kind == Mark::Kind::kToManual ? Sharding::manual(mark.mesh) : mark.sharding;
-    }
     std::fill(known.begin() + flow.first_result[call], known.begin() + flow.first_result[call + 1],
               result);
   }
@@ -88,8 +71,13 @@ class Question {
       }
       for (size_t i = 0; i < fragment.results.size(); ++i)
         define(flow.first_result[call] + i, results[i]);
-      if (fragment.mark.kind == Mark::Kind::kToManual)
-        ask(constrained(arrays_[operands[0]], fragment.mark.sharding->in_order()), nullptr);
+      if (!fragment.mark.sharding || takes_parts) continue;
+      // A constraint that nothing uses would be dropped, before it could reach the ops that lead to
+      // it.
+      const bool is_of_operand = fragment.mark.kind == Mark::Kind::kToManual;
+      ask(is_of_operand ? constrained(arrays_[operands[0]], fragment.mark.sharding->in_order())
+                        : arrays_[flow.first_result[call]],
+          nullptr);
     }
   }
 

@@ -16,6 +16,8 @@ namespace instep::graph {
 // A program with the data for one run.
 struct Step {
   std::shared_ptr<const Program> program;
+  // Under SPMD, the same before it was partitioned, with its arrays' own types. Otherwise null.
+  std::shared_ptr<const Program> recorded;
   // Null until it is launched.
   std::shared_ptr<runtime::Compiled> compiled;
   // Whether it runs op by op, and needs no executable.

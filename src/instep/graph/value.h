@@ -50,6 +50,8 @@ struct Value {
   // Its place in the current trace, if it has one.
   int slot = -1;
   Lineage lineage;
+  // Under SPMD, the sharding that it was made to have, if any.
+  const hlo::Sharding* mark = nullptr;
 };
 
 using ValuePtr = std::shared_ptr<Value>;

@@ -30,8 +30,8 @@ std::string factor_name(int64_t factor) {
 Value total_of(Value stacked) {
   // A flag says that a device's part went well.
   if (stacked.dtype() == DType::kBool) return reduce_min(stacked, {0});
-  const DType wide = is_half(stacked.dtype()) ? DType::kF32 : stacked.dtype();
-  return convert(reduce_sum(convert(stacked, wide), {0}), stacked.dtype());
+  return reduce_sum(convert(stacked, is_half(stacked.dtype()) ? DType::kF32 : stacked.dtype()),
+                    {0});
 }
 
 }  // namespace
@@ -217,8 +217,15 @@ Values Division::emit(const Shardings& given) const {
   }
 
   const size_t first_result = operands_.size();
+  // A partial sum is not rounded to 16 bits, or it might even overflow.
+  bool widens = false;
+  for (size_t i = first_result; call_.name == "stablehlo.custom_call" && i < terms_.size(); ++i)
+    widens |= is_stacked[i] && is_half(terms_[i].type.dtype);
+  const auto wide = [&](DType dtype) { return widens && is_half(dtype) ? DType::kF32 : dtype; };
+  for (Type& part : parts) part.dtype = wide(part.dtype);
   const Values made = on_each_device(*mesh, operands, of_operands, of_results, [&](Values own) {
     for (size_t i = 0; i < own.size(); ++i) {
+      own[i] = convert(own[i], wide(own[i].dtype()));
       if (is_stacked[i])
         own[i] = reshape(own[i], pick(own[i].shape(), dim_range(1, own[i].rank())));
     }
@@ -237,7 +244,7 @@ Values Division::emit(const Shardings& given) const {
       continue;
     }
     const Value x = made[next++];
-    results.push_back(cut_to(is_stacked[i] ? total_of(x) : x, type.shape));
+    results.push_back(cut_to(convert(is_stacked[i] ? total_of(x) : x, type.dtype), type.shape));
   }
   return results;
 }

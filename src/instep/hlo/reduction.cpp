@@ -1,5 +1,7 @@
 #include "instep/hlo/reduction.h"
 
+#include <limits>
+
 #include "instep/hlo/elementwise.h"
 #include "instep/hlo/movement.h"
 
@@ -45,12 +47,23 @@ Value reduce_product(Value x, const Dims& dims) {
   return reduce(x, scalar_like(x, 1), dims, [](Value a, Value b) { return a * b; });
 }
 
+namespace {
+
+Value extreme(Value x, Value initial, const Dims& dims, const Combine& combine) {
+  const Value found = x.builder().pin(reduce(x, initial, dims, combine));
+  if (!x.builder().is_partitioned() || !is_float(x.dtype())) return found;
+  // A maximum or minimum among devices may drop a NaN.
+  return select(reduce_max(is_nan(x), dims), std::numeric_limits<double>::quiet_NaN(), found);
+}
+
+}  // namespace
+
 Value reduce_max(Value x, const Dims& dims) {
-  return x.builder().pin(reduce(x, lowest(x.builder(), x.dtype()), dims, maximum));
+  return extreme(x, lowest(x.builder(), x.dtype()), dims, maximum);
 }
 
 Value reduce_min(Value x, const Dims& dims) {
-  return x.builder().pin(reduce(x, highest(x.builder(), x.dtype()), dims, minimum));
+  return extreme(x, highest(x.builder(), x.dtype()), dims, minimum);
 }
 
 Value keep_dims(Value reduced, const Dims& dims) {

@@ -80,11 +80,17 @@ std::string collective_kind(std::string_view opcode) {
 // By id. Some versions put the computation's id in the upper half.
 using Ops = std::map<uint32_t, Message>;
 
-// An op that the compiler made by merging others has none, and goes by its first operand's.
+// An op that the compiler has made from others may have no location, so those of the ops that lead
+// to it follow.
 std::string origin_of(const Ops& ops, const Message* op) {
-  while (op->message(kMetadata).bytes(kOpName).empty() && !op->integers(kOperandIds).empty())
-    op = &ops.at(static_cast<uint32_t>(op->integers(kOperandIds)[0]));
-  return std::string(op->message(kMetadata).bytes(kOpName));
+  constexpr int kMostOps = 8;
+  std::string origin;
+  for (int i = 0; op && i < kMostOps; ++i) {
+    origin += text(op->message(kMetadata).bytes(kOpName), "\n");
+    const Sizes operands = op->integers(kOperandIds);
+    op = operands.empty() ? nullptr : &ops.at(static_cast<uint32_t>(operands[0]));
+  }
+  return origin;
 }
 
 void add_collectives(const Message& computation, std::vector<OptimizedProgram::Collective>& found) {

@@ -27,7 +27,7 @@ class OptimizedProgram {
     int64_t group_size;
     // The larger of what a member gives and gets.
     int64_t bytes;
-    // The location of the op that it serves, and perhaps more after that.
+    // The locations of the op that it serves and of those before it, the nearest first.
     std::string origin;
   };
 

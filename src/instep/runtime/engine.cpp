@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <malloc.h>
 #include <unordered_set>
+#include <utility>
 
 namespace instep::runtime {
 namespace {
@@ -93,7 +94,7 @@ void Engine::partition(graph::Step& step) {
     step.outputs[i]->sharding = program->shardings[program->outputs[i].array];
     step.outputs[i]->origin = origin;
   }
-  step.program = program;
+  step.recorded = std::exchange(step.program, program);
 }
 
 std::vector<Partitioner::Record> Engine::partitioned_programs() {

@@ -414,7 +414,8 @@ void Executor::refuse(const graph::Step& step, Engine::Shortage shortage) {
     const int input = step.ancestors[i];
     if (input < 0) step.outputs[i]->fail(failure);
     if (input < 0 || program.outputs[i].donor >= 0) continue;
-    engine_->copy(place_, program.inputs[input], *step.inputs[input], *step.outputs[i]);
+    engine_->copy(place_, (step.recorded ? *step.recorded : program).inputs[input],
+                  *step.inputs[input], *step.outputs[i]);
   }
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     const int donor = program.outputs[i].donor;

@@ -11,15 +11,24 @@ Partitioner::ProgramPtr Partitioner::partition(const ProgramPtr& program,
   constexpr size_t kMostEntries = 512;
   const std::scoped_lock lock(mutex_);
   if (by_age_.size() > kMostEntries) {
-    entries_.erase(entries_.find(*by_age_.front()));
-    by_age_.pop_front();
+    // A long `generate` must not push out the programs of training.
+    const auto older_half = by_age_.begin() + kMostEntries / 2;
+    auto oldest = std::find_if(by_age_.begin(), older_half, [&](const Key* key) {
+      return std::ranges::all_of(entries_.at(*key).variants,
+                                 [](const Record& x) { return x.runs <= 1; });
+    });
+    if (oldest == older_half) oldest = by_age_.begin();
+    entries_.erase(entries_.find(**oldest));
+    by_age_.erase(oldest);
   }
   const auto [entry, is_new] = entries_.try_emplace(program->fingerprint(), Entry{program});
   if (is_new) by_age_.push_back(&entry->first);
   std::vector<Record>& variants = entry->second.variants;
   auto found = std::ranges::find_if(variants, [&](const Record& each) {
-    return std::equal(inputs.begin(), inputs.end(), each.program->shardings.begin(),
-                      [](const auto* given, const auto* own) { return !given || given == own; });
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (inputs[i] ? inputs[i] != each.program->shardings[i] : !each.was_free[i]) return false;
+    }
+    return true;
   });
   if (found == variants.end()) {
     graph::Program made = partitioned(*program, propagate(*program, inputs, devices_, oracle_));
@@ -27,6 +36,7 @@ Partitioner::ProgramPtr Partitioner::partition(const ProgramPtr& program,
     made.is_joint = hosts_ > 1 && made.is_divided();
     if (made.is_joint) made.hosts = hlo::dim_range(0, hosts_);
     found = variants.insert(found, {std::make_shared<const graph::Program>(std::move(made))});
+    for (const hlo::Sharding* each : inputs) found->was_free.push_back(each == nullptr);
   }
   ++found->runs;
   if (program->check_count == 0 || found->program->lines == program->lines) return found->program;

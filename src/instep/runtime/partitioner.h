@@ -15,6 +15,8 @@ class Partitioner {
 
   struct Record {
     ProgramPtr program;
+    // For each input, whether its sharding was left to the partitioner.
+    std::vector<bool> was_free;
     int64_t runs = 0;
   };
 

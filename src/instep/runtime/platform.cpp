@@ -31,17 +31,17 @@ std::shared_ptr<const pjrt::Client> host_client(const std::string& plugin_path, 
 // that limit from XLA_FLAGS alone, which it reads once. Other builds of XLA must not inherit it.
 std::shared_ptr<const pjrt::Client> patient_host_client(const std::string& plugin_path,
                                                         int device_count) {
-  constexpr int kAWeek = 7 * 24 * 3600;
+  constexpr int kPatienceSeconds = 3600;
   const char* const found = std::getenv("XLA_FLAGS");
   const std::optional given = found ? std::optional<std::string>(found) : std::nullopt;
   const auto restore = c10::make_scope_exit(
       [&] { given ? setenv("XLA_FLAGS", given->c_str(), 1) : unsetenv("XLA_FLAGS"); });
-  setenv(
-      "XLA_FLAGS",
-      text("--xla_cpu_collective_call_warn_stuck_timeout_seconds=", kAWeek,
-           " --xla_cpu_collective_call_terminate_timeout_seconds=", kAWeek, " ", given.value_or(""))
-          .c_str(),
-      1);
+  setenv("XLA_FLAGS",
+         text("--xla_cpu_collective_call_warn_stuck_timeout_seconds=", kPatienceSeconds,
+              " --xla_cpu_collective_call_terminate_timeout_seconds=", kPatienceSeconds, " ",
+              given.value_or(""))
+             .c_str(),
+         1);
   auto client = host_client(plugin_path, device_count);
   client->compile("func.func @main() { return }", {});
   return client;

@@ -16,6 +16,10 @@ struct Platform {
 
   // Under SPMD, how many devices this process drives. Otherwise zero.
   int spmd_devices = 0;
+  // For an accelerator under SPMD, the plugin to ask how Shardy divides a program, if it is
+  // installed. That question has a parameter for every array, which a chip's compiler may find too
+  // large.
+  std::string cpu_plugin_path;
 
   // The rest is for accelerators that join the processes of a job.
   std::shared_ptr<pjrt::KeyValueStore> store;

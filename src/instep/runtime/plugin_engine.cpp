@@ -230,6 +230,12 @@ std::optional<pjrt::Executable> PluginEngine::compile(const graph::Program& prog
   return compile_module(target().print(program), options);
 }
 
+std::vector<pjrt::OptimizedProgram::Tiles> PluginEngine::propagate(const std::string& module) {
+  pjrt::CompileOptions options = target().partitioner_options(devices_.ids);
+  options.divides_parameters = true;
+  return compile_module(module, options).optimized().parameter_tiles();
+}
+
 pjrt::CompileOptions PluginEngine::options_for(const graph::Program& program) const {
   return options_on(devices_, program.party());
 }

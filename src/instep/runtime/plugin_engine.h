@@ -20,6 +20,9 @@ class PluginEngine : public Engine {
   std::optional<Shortage> shortage_for(int place, const graph::Step& step) const override;
   Run run(int place, const graph::Step& step) override;
 
+  // As a graph::Oracle, for all of its devices.
+  std::vector<pjrt::OptimizedProgram::Tiles> propagate(const std::string& module);
+
   const pjrt::Client& client() const { return *devices_.client; }
   PJRT_Device* device(int place) const { return devices_.own[place]; }
 
@@ -39,8 +42,6 @@ class PluginEngine : public Engine {
   // Uploads a step's numbers, which follow its inputs among the arguments.
   void add_numbers(int place, const graph::Step& step, Launch& launched,
                    std::vector<PJRT_Buffer*>& arguments) const;
-  // Loads it from disk if it is there.
-  pjrt::Executable compile_module(const std::string& module, const pjrt::CompileOptions& options);
 
  private:
   explicit PluginEngine(Devices devices);
@@ -49,6 +50,8 @@ class PluginEngine : public Engine {
   // Fills in the step's outputs.
   virtual Launch launch(int place, const graph::Step& step);
   std::optional<pjrt::Executable> compile(const graph::Program& program) override;
+  // Loads it from disk if it is there.
+  pjrt::Executable compile_module(const std::string& module, const pjrt::CompileOptions& options);
   std::vector<int64_t> run_on_host(int place, const graph::Step& step);
   std::vector<int64_t> run_pieces_on_host(int place, const graph::Step& step);
   Run start_on_accelerator(int place, const graph::Step& step);

@@ -56,12 +56,9 @@ std::shared_ptr<Rehearsal>& Rehearsal::current() {
 }
 
 void Rehearsal::play_spmd(int devices) {
-  const Devices cpu = open_devices(cpu_, devices);
-  partition_among(devices, 1, [cpu](const std::string& module) {
-    pjrt::CompileOptions options = cpu.target.partitioner_options(cpu.ids);
-    options.divides_parameters = true;
-    return cpu.client->compile(module, options).optimized().parameter_tiles();
-  });
+  partition_among(
+      devices, 1,
+      std::bind_front(&PluginEngine::propagate, std::make_shared<PluginEngine>(cpu_, devices)));
 }
 
 void Rehearsal::divide(graph::Outcome& upload, const hlo::Type& type,

@@ -7,20 +7,16 @@
 #include "instep/runtime/parts.h"
 
 namespace instep::runtime {
-namespace {
-
-hlo::Type part_of(const graph::Value& value) {
-  const hlo::Sharding& sharding = *value.outcome->sharding;
-  return sharding.part(sharding.held(value.type));
-}
-
-}  // namespace
 
 SpmdEngine::SpmdEngine(const Platform& platform)
     : PluginEngine(platform, platform.spmd_devices),
       first_device_(int64_t{platform.ordinal} * platform.spmd_devices) {
-  partition_among(platform.size * places(), platform.size,
-                  [this](const std::string& module) { return propagate(module); });
+  const int count = platform.size * places();
+  if (!platform.cpu_plugin_path.empty())
+    on_cpu_ =
+        std::make_unique<PluginEngine>(Platform{.plugin_path = platform.cpu_plugin_path}, count);
+  partition_among(count, platform.size,
+                  std::bind_front(&PluginEngine::propagate, on_cpu_ ? on_cpu_.get() : this));
 }
 
 hlo::Shape SpmdEngine::tile_at(int place, const hlo::Sharding& sharding, int64_t rank) const {
@@ -35,27 +31,34 @@ std::shared_ptr<graph::Outcome> SpmdEngine::upload(int /*place*/, const hlo::Typ
   return outcome;
 }
 
-void SpmdEngine::divide(graph::Outcome& upload, const hlo::Type& type,
-                        const hlo::Sharding* sharding) {
-  const auto whole = upload.on_host.load();
-  upload.sharding = sharding;
-  if (!whole) return;  // Its step failed before it was partitioned.
-  const hlo::Type part = sharding->part(type);
+std::vector<pjrt::Buffer> SpmdEngine::parts_of(std::span<const std::byte> whole,
+                                               const hlo::Type& type,
+                                               const hlo::Sharding& sharding) const {
+  const hlo::Type part = sharding.part(type);
   std::vector<pjrt::Buffer> parts;
   std::vector<std::byte> own;
   for (int place = 0; place < places(); ++place) {
-    if (!sharding->is_whole()) {
+    if (!sharding.is_whole()) {
       own.assign(part.bytes(), std::byte{0});
-      for_each_stretch(type, part, tile_at(place, *sharding, type.rank()), 0, whole->size(),
-                       [&](Stretch each) {
-                         std::memcpy(&own[each.in_part], &(*whole)[each.in_whole], each.size);
-                       });
+      for_each_stretch(
+          type, part, tile_at(place, sharding, type.rank()), 0, whole.size(),
+          [&](Stretch each) { std::memcpy(&own[each.in_part], &whole[each.in_whole], each.size); });
     }
-    parts.push_back(buffer_of(place, part, sharding->is_whole() ? whole->data() : own.data()));
+    parts.push_back(buffer_of(place, part, sharding.is_whole() ? whole.data() : own.data()));
   }
-  upload.parts = std::move(parts);
-  if (target().hosts > 1 && sharding->part_count() < target().partitions)
-    upload.origin = stable_hash({reinterpret_cast<const char*>(whole->data()), whole->size()});
+  return parts;
+}
+
+void SpmdEngine::divide(graph::Outcome& upload, const hlo::Type& type,
+                        const hlo::Sharding* sharding) {
+  const auto whole = upload.on_host.load();
+  if (whole) upload.parts = parts_of(*whole, type, *sharding);
+  upload.sharding = sharding;
+  if (!whole) return;  // Its step failed before it was partitioned.
+  if (target().hosts > 1) {
+    upload.origin = std::hash<std::string_view>()(
+        {reinterpret_cast<const char*>(whole->data()), whole->size()});
+  }
   upload.on_host.store(nullptr);
 }
 
@@ -75,16 +78,20 @@ void SpmdEngine::read(const graph::Value& value, size_t offset, std::span<std::b
     std::ranges::copy(std::span(*whole).subspan(offset, destination.size()), destination.begin());
     return;
   }
-  if (outcome.sharding->is_whole())
-    return read_buffer(value.type, outcome.parts[0], offset, destination);
-  const hlo::Type part = part_of(value);
+  read_parts(value.type, outcome, offset, destination);
+}
+
+void SpmdEngine::read_parts(const hlo::Type& type, const graph::Outcome& outcome, size_t offset,
+                            std::span<std::byte> destination) {
+  if (outcome.sharding->is_whole()) return read_buffer(type, outcome.parts[0], offset, destination);
+  const hlo::Type part = outcome.sharding->part(type);
   std::set<hlo::Shape> seen;
   std::vector<std::byte> own;
   for (int place = 0; place < places(); ++place) {
     const hlo::Shape tile = tile_at(place, *outcome.sharding, part.rank());
     if (!seen.insert(tile).second) continue;
     const auto walk = [&](const std::function<void(Stretch)>& visit) {
-      for_each_stretch(value.type, part, tile, offset, offset + destination.size(), visit);
+      for_each_stretch(type, part, tile, offset, offset + destination.size(), visit);
     };
     auto begin = static_cast<size_t>(part.bytes());
     size_t end = 0;
@@ -103,14 +110,28 @@ void SpmdEngine::read(const graph::Value& value, size_t offset, std::span<std::b
 
 void SpmdEngine::read_part(const graph::Value& value, int place, std::span<std::byte> destination) {
   if (value.outcome->on_host.load()) return read(value, 0, destination);
-  read_buffer(part_of(value), value.outcome->parts[place], 0, destination);
+  const hlo::Sharding& sharding = *value.outcome->sharding;
+  read_buffer(sharding.part(sharding.held(value.type)), value.outcome->parts[place], 0,
+              destination);
 }
 
 void SpmdEngine::copy(int /*place*/, const hlo::Type& type, const graph::Outcome& from,
                       graph::Outcome& to) {
-  to.sharding = from.sharding;
-  for (int place = 0; place < places(); ++place)
-    to.parts.push_back(duplicate(place, from.sharding->part(type), from.parts[place]));
+  const hlo::Sharding& held = *from.sharding;
+  if (to.sharding == &held) {
+    for (int place = 0; place < places(); ++place)
+      to.parts.push_back(duplicate(place, held.part(held.held(type)), from.parts[place]));
+    return;
+  }
+  // Later steps count on the sharding that `to` was given.
+  if (held.is_manual() || to.sharding->is_manual() || (target().hosts > 1 && !held.is_whole())) {
+    return to.fail(std::make_exception_ptr(
+        std::runtime_error("This tensor was lost, as the step that would have divided it anew ran "
+                           "out of memory. Load a checkpoint.")));
+  }
+  std::vector<std::byte> whole(type.bytes());
+  read_parts(type, from, 0, whole);
+  to.parts = parts_of(whole, type, *to.sharding);
 }
 
 hlo::Shape SpmdEngine::devices_of(const graph::Program& program) const {
@@ -120,12 +141,6 @@ hlo::Shape SpmdEngine::devices_of(const graph::Program& program) const {
 
 pjrt::CompileOptions SpmdEngine::options_for(const graph::Program& program) const {
   return target().partitioner_options(hlo::pick(devices().ids, devices_of(program)));
-}
-
-std::vector<pjrt::OptimizedProgram::Tiles> SpmdEngine::propagate(const std::string& module) {
-  pjrt::CompileOptions options = target().partitioner_options(devices().ids);
-  options.divides_parameters = true;
-  return compile_module(module, options).optimized().parameter_tiles();
 }
 
 PluginEngine::Launch SpmdEngine::launch(int /*place*/, const graph::Step& step) {

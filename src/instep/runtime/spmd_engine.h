@@ -24,14 +24,18 @@ class SpmdEngine final : public PluginEngine {
  private:
   pjrt::CompileOptions options_for(const graph::Program& program) const override;
   Launch launch(int place, const graph::Step& step) override;
-  std::vector<pjrt::OptimizedProgram::Tiles> propagate(const std::string& module);
   // The device of each partition. A program of whole arrays runs on this host's alone.
   hlo::Shape devices_of(const graph::Program& program) const;
+  std::vector<pjrt::Buffer> parts_of(std::span<const std::byte> whole, const hlo::Type& type,
+                                     const hlo::Sharding& sharding) const;
+  void read_parts(const hlo::Type& type, const graph::Outcome& outcome, size_t offset,
+                  std::span<std::byte> destination);
   int places() const { return static_cast<int>(devices().own.size()); }
   hlo::Shape tile_at(int place, const hlo::Sharding& sharding, int64_t rank) const;
 
   // The number of this host's first device.
   int64_t first_device_;
+  std::unique_ptr<PluginEngine> on_cpu_;
 };
 
 }  // namespace instep::runtime

@@ -24,9 +24,14 @@ def mark_weights(module: nn.Module, divide: Divider) -> None:
         if spmd.mark_of(parameter) is None:
             longest = parameter.shape.index(max(parameter.shape))
             spmd.mark(parameter, divide(parameter.ndim, longest))
-        hooks = parameter._post_accumulate_grad_hooks or {}
-        if parameter.requires_grad and _mark_gradient not in hooks.values():
-            parameter.register_post_accumulate_grad_hook(_mark_gradient)
+        mark_gradients_of(parameter)
+
+
+def mark_gradients_of(x: Tensor) -> None:
+    """From now on, a leaf's gradient gets the leaf's mark."""
+    hooks = x._post_accumulate_grad_hooks or {}
+    if x.is_leaf and x.requires_grad and _mark_gradient not in hooks.values():
+        x.register_post_accumulate_grad_hook(_mark_gradient)
 
 
 def mark_output(output: Any, divide: Divider) -> None:

@@ -84,6 +84,8 @@ class Platform:
         elif place:
             options = {"node_id": place.ordinal, "num_nodes": place.size}
         prepared = core.Platform(self.plugin, options, spmd_devices)
+        if spmd_devices:
+            prepared.cpu_plugin_path = _installed("cpu") or ""
         if place:
             # The CUDA plugin gives its peers two minutes, whatever the job's timeout.
             place.gather("ready")

@@ -36,7 +36,7 @@ def is_bf16_supported() -> bool:
 
 def world_size() -> int:
     """In SPMD mode all hosts run one program on the same whole tensors, so they are one replica."""
-    return 1 if is_spmd() else job.world_size()
+    return 1 if is_spmd() else spawning.count_replicas()
 
 
 def global_ordinal() -> int:

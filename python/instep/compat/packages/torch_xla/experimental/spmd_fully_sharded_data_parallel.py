@@ -51,6 +51,9 @@ class SpmdFullyShardedDataParallel(_Wrapper):
             wrap = auto_wrapper_callable or SpmdFullyShardedDataParallel
             wrap_children(module, auto_wrap_policy, functools.partial(wrap, **options))
         super().__init__(module.to("xla"))
+        for each in module.modules():
+            if hasattr(type(each), "save_pretrained"):
+                vars(each)["save_pretrained"] = functools.partial(_save_under_own_names, each)
         self._mesh, self._batch_axes, self._shard_output = mesh, batch_axes, shard_output
         mark_weights(module, functools.partial(self._along, ("fsdp",)))
 
@@ -64,6 +67,14 @@ class SpmdFullyShardedDataParallel(_Wrapper):
 
     def _along(self, axes: tuple[str, ...], rank: int, dim: int) -> Sharding:
         return self._mesh.get_op_sharding(tuple(axes if x == dim else None for x in range(rank)))
+
+
+def _save_under_own_names(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """`from_pretrained` would skip the weights of wrapped layers, and leave those random."""
+    prefix = f"{SpmdFullyShardedDataParallel._child}."
+    weights = kwargs.get("state_dict") or model.state_dict()
+    kwargs["state_dict"] = {name.replace(prefix, ""): x for name, x in weights.items()}
+    return type(model).save_pretrained(model, *args, **kwargs)
 
 
 def _check_wrappable(module: nn.Module, with_children: bool) -> None:

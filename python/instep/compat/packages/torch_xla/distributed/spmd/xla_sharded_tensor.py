@@ -12,6 +12,7 @@ from torch.overrides import get_default_nowrap_functions
 from torch.utils._pytree import tree_map_only
 
 from instep._parallel.calls import outside_dynamo
+from instep._parallel.data.marked_state import mark_gradients_of
 from instep._runtime import spmd
 from instep._runtime.spmd import Sharding
 
@@ -166,6 +167,7 @@ def mark_sharding(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> XLASh
 def _mark(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> XLAShardedTensor:
     plain = unwrap_sharded_tensor(t)
     spmd.mark(plain, sharding_for(plain, mesh, partition_spec))
+    mark_gradients_of(plain)
     return described(plain, mesh, partition_spec)
 
 
