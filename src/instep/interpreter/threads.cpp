@@ -112,6 +112,11 @@ void keep_libtorch_on_this_thread() {
   static_cast<void>(done);
 }
 
+std::atomic<int>& Threads::sharers() {
+  static std::atomic<int> count = 1;
+  return count;
+}
+
 const Threads& Threads::own() {
   static const auto* threads = new Threads([](std::function<void()> task) {
     static auto* pool = new Pool;
@@ -122,7 +127,8 @@ const Threads& Threads::own() {
 
 void Threads::parallel_for(int64_t count, int64_t grain, const Work& work) const {
   static const int64_t cores = core_count();
-  const int64_t ranges = std::min(cores, count / std::max<int64_t>(grain, 1));
+  const int64_t ranges = std::min(cores / sharers().load(std::memory_order_relaxed),
+                                  count / std::max<int64_t>(grain, 1));
   if (ranges <= 1) return work(0, count);
   const auto loop = std::make_shared<SharedLoop>();
   loop->work = &work;

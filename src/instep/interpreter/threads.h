@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 
 #include "instep/base/parallel_for.h"
@@ -14,6 +15,8 @@ class Threads {
   explicit Threads(Submit submit) : submit_(std::move(submit)) {}
   // For work outside a compiled program. Inside one, a second pool would fight XLA's for the cores.
   static const Threads& own();
+  // How many devices run each kernel at once. Each then splits it among its share of the cores.
+  static std::atomic<int>& sharers();
 
   // Splits [0, count) into one range for each core, none shorter than `grain`.
   void parallel_for(int64_t count, int64_t grain, const Work& work) const;

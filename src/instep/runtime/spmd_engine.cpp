@@ -4,6 +4,7 @@
 #include <cstring>
 #include <set>
 
+#include "instep/interpreter/threads.h"
 #include "instep/runtime/parts.h"
 
 namespace instep::runtime {
@@ -11,6 +12,7 @@ namespace instep::runtime {
 SpmdEngine::SpmdEngine(const Platform& platform)
     : PluginEngine(platform, platform.spmd_devices),
       first_device_(int64_t{platform.ordinal} * platform.spmd_devices) {
+  if (target().has_kernels) interpreter::Threads::sharers() = places();
   const int count = platform.size * places();
   if (!platform.cpu_plugin_path.empty())
     on_cpu_ =

@@ -44,7 +44,10 @@ void choose_emitters(const graph::Program& program, pjrt::CompileOptions& option
 }
 
 void steer_cpu_partitioner(pjrt::CompileOptions& options) {
-  options.flags["xla_disable_hlo_passes"] = std::string("cse_barrier_expander");
+  // Where each core has a device, splitting loops among the cores only wakes threads.
+  const bool splits_loops = options.partitions < core_count();
+  options.flags["xla_disable_hlo_passes"] =
+      text("cse_barrier_expander", splits_loops ? "" : ",cpu-parallel-task-assigner");
 }
 
 }  // namespace
