@@ -19,6 +19,19 @@ namespace {
 
 using hlo::Sharding;
 
+// Its storage's array has its very shape. It is zeros if `x` was never written.
+at::Tensor contiguous_copy(const at::Tensor& x) {
+  static const OwnOp reshaped("instep::in_own_shape");
+  return reshaped({x})[0];
+}
+
+// It may be launched or pending. Null if the storage was never written.
+graph::ValuePtr value_of(const at::Tensor& x) {
+  Storage& storage = storage_of(x);
+  const auto recording = storage.device().executor().record();
+  return storage.value();
+}
+
 // A tensor as its storage holds it.
 struct Laid {
   explicit Laid(const at::Tensor& given)
@@ -37,8 +50,7 @@ struct Laid {
 
   // A copy that has.
   at::Tensor in_own_shape() const {
-    static const OwnOp reshaped("instep::in_own_shape");
-    return reshaped({tensor.permute(order)})[0].permute(hlo::inverse(order));
+    return contiguous_copy(tensor.permute(order)).permute(hlo::inverse(order));
   }
 
   at::Tensor tensor;
@@ -58,19 +70,8 @@ const Sharding* permuted(const Sharding* sharding, const hlo::Dims& order) {
   return Sharding::on(sharding->mesh(), std::move(axes));
 }
 
-// It may be launched or pending. Null if the storage was never written.
 graph::ValuePtr value_in_own_shape(const Laid& laid) {
-  const at::Tensor own = laid.has_own_shape() ? laid.tensor : laid.in_own_shape();
-  const auto recording = laid.storage.device().executor().record();
-  return storage_of(own).value();
-}
-
-// In row-major order, and zeros if it was never written.
-graph::ValuePtr contiguous_value(const at::Tensor& x) {
-  static const OwnOp reshaped("instep::in_own_shape");
-  const at::Tensor own = reshaped({x})[0];
-  const auto recording = storage_of(own).device().executor().record();
-  return storage_of(own).value();
+  return value_of(laid.has_own_shape() ? laid.tensor : laid.in_own_shape());
 }
 
 Line line_if_wanted(Device& device) {
@@ -87,7 +88,7 @@ at::Tensor recorded_from(const at::Tensor& x, const hlo::Shape& shape, Record re
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   at::Tensor result = at::empty(shape, x.options());
   if (result.numel() == 0) return result;
-  const graph::ValuePtr value = contiguous_value(x);
+  const graph::ValuePtr value = value_of(contiguous_copy(x));
   const Line line = host().user_line();
   Storage& storage = storage_of(result);
   auto recording = storage.device().executor().record();

@@ -86,17 +86,17 @@ bool Storage::keeps_mark(const hlo::Type& type) {
   return mark_.sharding != nullptr;
 }
 
-graph::ValuePtr Storage::as_marked(graph::ValuePtr value, graph::Trace& trace, Line line) {
-  if (!value || !keeps_mark(value->type)) return value;
+void Storage::apply_mark(graph::ValuePtr& value, graph::Trace& trace, Line line) {
+  if (!value || !keeps_mark(value->type)) return;
   graph::Outcome* const outcome = value->outcome.get();
   const bool is_own_upload =
       outcome && !outcome->sharding && !outcome->failed && value.use_count() == 1;
   if (is_own_upload)
     device_->executor().engine().divide(*outcome, value->type = mark_.type, mark_.sharding);
   const hlo::Sharding* own = outcome ? outcome->sharding : value->mark;
-  if (own == mark_.sharding && value->type == mark_.type) return value;
+  if (own == mark_.sharding && value->type == mark_.type) return;
   if (BlockRecorder* recorder = BlockRecorder::current()) recorder->give_up();
-  return graph::marked(trace, value, mark_.type, mark_.sharding, line);
+  value = graph::marked(trace, value, mark_.type, mark_.sharding, line);
 }
 
 void Storage::set_mark(Mark mark, graph::Trace& trace, Line line) {
@@ -106,7 +106,7 @@ void Storage::set_mark(Mark mark, graph::Trace& trace, Line line) {
   if (!mark_.sharding) return;
   has_marks = true;
   if (!host_) {
-    value_ = as_marked(std::move(value_), trace, line);
+    apply_mark(value_, trace, line);
   } else if (keeps_mark(host_type_)) {
     host_type_ = mark_.type;
     value_ = nullptr;
@@ -114,7 +114,7 @@ void Storage::set_mark(Mark mark, graph::Trace& trace, Line line) {
 }
 
 void Storage::set_value(graph::ValuePtr value, graph::Trace& trace, c10::Storage indices) {
-  if (mark_.sharding) value = as_marked(std::move(value), trace);
+  if (mark_.sharding) apply_mark(value, trace);
   if (value_ && value) trace.overwrite(value_, value);
   value_ = std::move(value);
   if (value_ && is_replicated) value_->lineage = graph::kCommonLineage;

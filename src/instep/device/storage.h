@@ -73,7 +73,7 @@ class Storage {
  private:
   // Drops the mark if content of this type cannot have it. Returns whether there still is one.
   bool keeps_mark(const hlo::Type& type);
-  graph::ValuePtr as_marked(graph::ValuePtr value, graph::Trace& trace, Line line = nullptr);
+  void apply_mark(graph::ValuePtr& value, graph::Trace& trace, Line line = nullptr);
 
   std::shared_ptr<Storage> self_;
   Device* device_;

@@ -72,8 +72,7 @@ class Question {
       for (size_t i = 0; i < fragment.results.size(); ++i)
         define(flow.first_result[call] + i, results[i]);
       if (!fragment.mark.sharding || takes_parts) continue;
-      // A constraint that nothing uses would be dropped, before it could reach the ops that lead to
-      // it.
+      // A constraint that nothing uses would be dropped before it could propagate.
       const bool is_of_operand = fragment.mark.kind == Mark::Kind::kToManual;
       ask(is_of_operand ? constrained(arrays_[operands[0]], fragment.mark.sharding->in_order())
                         : arrays_[flow.first_result[call]],
