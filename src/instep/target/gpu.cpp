@@ -16,6 +16,8 @@ pjrt::CompileOptions gpu_options(bool is_joint, int replicas) {
   options.flags["xla_gpu_all_gather_combine_threshold_bytes"] = kMostMergedBytes;
   // It counts the results.
   options.flags["xla_gpu_reduce_scatter_combine_threshold_bytes"] = kMostMergedBytes / replicas;
+  // It would look for limits of its own with a trial schedule, and that aborts on some programs.
+  options.flags["xla_gpu_experimental_enable_heuristic_collective_combining"] = false;
   return options;
 }
 
