@@ -318,7 +318,7 @@ def test_the_op_that_does_not_compile_is_named_and_a_dead_compiler_is_replaced(t
     source = '''
         from instep._cli.check.compiler import Compiler
         from instep._cli.check.findings import Piece
-from instep._cli.check.machines import Gpus, Tpus
+        from instep._cli.check.machines import Gpus, Tpus
 
         TEXT = """module @step {
         func.func private @aten__neg_1(%x: T) -> T {
