@@ -24,10 +24,17 @@ def stacks_of(model: nn.Module) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList | nn.Sequential)
-        and len(module) > 0
-        and all(x is not None and type(x).forward is not nn.Module.forward for x in module)
+        if module._modules and all(is_block_of(module, x) for x in module._modules.values())
     }
+
+
+def is_block_of(parent: nn.Module, child: nn.Module | None) -> bool:
+    """Whether it is a member of a list of layers, and can be called."""
+    return (
+        isinstance(parent, nn.ModuleList | nn.Sequential)
+        and child is not None
+        and type(child).forward is not nn.Module.forward
+    )
 
 
 def _size(module: nn.Module) -> int:

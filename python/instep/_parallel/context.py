@@ -21,7 +21,7 @@ from instep._parallel.models import note_inputs
 from instep._parallel.tensor.experts import is_experts
 from instep._parallel.tensor.layers import Column, Row, is_linear
 from instep._parallel.tensor.reseeding import agree_if_seeded
-from instep._runtime.mesh import Group
+from instep._runtime.mesh import Group, sizes_that_divide
 from instep._sharding.layout import layout_of, set_layout
 from instep._sharding.shard import Shard, as_shard
 
@@ -44,10 +44,9 @@ class SequenceDivider:
             axes.context.size * axes.tensor.size,
         )
         if isinstance(heads, int) and heads % ways:
-            sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
             raise ValueError(
                 f"parallelize: attention divides its {heads} heads along both context and tensor, "
-                f"which have {ways} replicas together. Make that one of {sizes}."
+                f"which have {ways} replicas together. Make that one of {sizes_that_divide(heads)}."
             )
 
     def install(self) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from instep._base.native import core
+from instep._parallel.blocks import is_block_of
 from instep._parallel.calls import Call, wrap_call
 from instep._runtime.mesh import Group
 from instep._sharding import checksums
@@ -284,8 +285,7 @@ def _size(module: nn.Module) -> int:
 def _blocks(module: nn.Module, most: int) -> Iterator[nn.Module]:
     """The members of lists of layers. Those larger than `most` are searched for lists in turn."""
     for child in module.children():
-        is_callable = type(child).forward is not nn.Module.forward
-        is_block = is_callable and isinstance(module, nn.ModuleList | nn.Sequential)
+        is_block = is_block_of(module, child)
         if is_block:
             yield child
         if not is_block or _size(child) > most:

@@ -14,7 +14,7 @@ from instep._parallel.calls import AroundForward
 from instep._parallel.lending import can_be_lent_weights, lending, with_scaled_gradient
 from instep._parallel.tensor.experts import is_experts
 from instep._runtime.collectives import all_gather, all_reduce, reduce_scatter
-from instep._runtime.mesh import Group
+from instep._runtime.mesh import Group, sizes_that_divide
 from instep._sharding.cutting import keep_share
 from instep._sharding.layout import layout_or_whole, set_layout
 from instep._sharding.shard import as_shard
@@ -110,10 +110,9 @@ class Mixtures:
     def _check(self, name: str, module: nn.Module) -> None:
         count: int = module.num_experts  # type: ignore[assignment]
         if count % self._group.size:
-            sizes = ", ".join(str(size) for size in range(1, count + 1) if count % size == 0)
             raise ValueError(
                 f"parallelize: {name} has {count} experts, which do not divide among "
-                f"{self._group.size} replicas. Use an expert size among {sizes}."
+                f"{self._group.size} replicas. Use an expert size among {sizes_that_divide(count)}."
             )
         if name.endswith(".base_layer"):
             raise ValueError(

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from instep._base.native import core
 from instep._runtime import job
-from instep._runtime.mesh import Group
+from instep._runtime.mesh import Group, sizes_that_divide
 from instep._sharding.cutting import Parts, keep_share, share_of, sizes_of
 from instep._sharding.layout import all_of, layout_of, locally
 from instep._sharding.shard import as_shard
@@ -208,8 +208,7 @@ def output_dim(module: nn.Module) -> int:
 
 def check_divides(what: str, count: int, unit: str, group: Group) -> None:
     if count % group.size:
-        sizes = ", ".join(str(size) for size in range(1, min(count, 64) + 1) if count % size == 0)
         raise ValueError(
             f"{what} has {count} {unit}, which do not divide among {group.size} replicas. "
-            f"Use a tensor size among {sizes}."
+            f"Use a tensor size among {sizes_that_divide(count)}."
         )
