@@ -63,7 +63,8 @@ bool suits_widening_kernel(const Values& operands) {
 }
 
 Values call_cpu_kernel(const std::string& name, std::string_view rule, const Values& operands,
-                       std::vector<Type> results, KernelAttributes attributes, const Dims& order) {
+                       const std::vector<Type>& results, KernelAttributes attributes,
+                       const Dims& order) {
   const bool is_divided = context().target().is_partitioned() && !rule.empty();
   const auto is_ordered = [&](const Type& type) {
     return !order.empty() && type.rank() == std::ssize(order);

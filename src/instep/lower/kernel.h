@@ -27,7 +27,7 @@ bool suits_widening_kernel(const Values& operands);
 // word's letters are those of the last dimensions, or before a "*", of the first. Without a rule,
 // every device gets the whole operands.
 Values call_cpu_kernel(const std::string& name, std::string_view rule, const Values& operands,
-                       std::vector<Type> results, KernelAttributes attributes = {},
+                       const std::vector<Type>& results, KernelAttributes attributes = {},
                        const Dims& order = {});
 
 // The rule of a kernel that works on each row of arrays with the rank of `x`.
