@@ -118,6 +118,19 @@ def test_an_infinity_or_a_nan_reaches_what_it_does_in_eager():
     check([(partial(F.conv2d, padding=1), x, weight) for x in images])
 
 
+def test_bfloat16_strides_that_onednn_gets_wrong():
+    def case(image, filters, **options):
+        x, weight = randn(image, filters)
+        return partial(F.conv2d, **options), channels_last(x), weight
+
+    cases = [
+        case((2, 26, 4, 15), (1, 26, 1, 1), stride=(2, 1), dilation=(2, 1)),
+        case((2, 26, 6, 15), (17, 26, 1, 1), stride=(1, 3), dilation=(2, 1)),
+        case((2, 2, 4, 2), (32, 1, 2, 2), stride=(1, 2), groups=2),
+    ]
+    check(cases, torch.bfloat16)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_drawn_convolutions_of_any_window(dtype):
     draw, cases = random.Random(0), []

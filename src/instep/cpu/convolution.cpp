@@ -43,9 +43,10 @@ class Convolution {
   }
 
  private:
-  // On a processor that has no instructions for 16-bit floats, libtorch also sums in 16 bits.
+  // Without instructions for 16-bit floats, libtorch also sums in 16 bits. With them, oneDNN gives
+  // wrong results and overruns its memory for some unequal strides.
   static at::Tensor widened(const at::Tensor& x) {
-    return x.defined() && x.element_size() == 2 && !has_tuned_kernels() ? x.to(at::kFloat) : x;
+    return x.defined() && x.element_size() == 2 ? x.to(at::kFloat) : x;
   }
 
   at::Tensor forward(const at::Tensor& x, const at::Tensor& filter, const at::Tensor& bias) const {
