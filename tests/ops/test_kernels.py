@@ -1,6 +1,7 @@
 """The ops that have CPU kernels, with those and as plain StableHLO, against eager PyTorch."""
 
 import math
+import random
 from functools import partial
 
 import pytest
@@ -86,6 +87,27 @@ def test_products_of_every_layout_and_remainder(dtype):
         (F.linear, *randn((2, 3, 5, 9), (11, 9), (11,))),
     ]
     check(cases, dtype)
+
+
+def test_drawn_products_of_bfloat16s_that_lie_in_pairs_or_not():
+    draw = random.Random(0)
+
+    def case():
+        height, width = draw.randint(8, 140), draw.randint(8, 140)
+        depth = draw.choice([2, 63, 64, 512, 513, 1100])
+        start, gap, turns_left, turns_right = (draw.randint(0, 1) for _ in range(4))
+
+        def laid(x, is_turned):
+            x = x.T if is_turned else x
+            x = F.pad(x, (start, start + gap), value=math.nan)[:, start : start + x.size(1)]
+            return x.T if is_turned else x
+
+        def product(bias, a, b):
+            return torch.addmm(bias, laid(a, turns_left), laid(b, turns_right))
+
+        return product, *randn((width,), (height, depth), (depth, width))
+
+    check([case() for _ in range(24)], torch.bfloat16)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int8], ids=str)

@@ -28,8 +28,8 @@ InstructionSet best_instruction_set() {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || limit == "default")
     return InstructionSet::kNone;
   // Zen 4 runs a 512-bit instruction as two halves, and gains nothing.
-  const bool is_wide =
-      __builtin_cpu_supports("avx512f") && forced_choice().value_or(!__builtin_cpu_is("amdfam19h"));
+  const bool is_wide = __builtin_cpu_supports("avx512bw") &&
+                       forced_choice().value_or(!__builtin_cpu_is("amdfam19h"));
   return is_wide && limit != "avx2" ? InstructionSet::kAvx512 : InstructionSet::kAvx2;
 }
 
@@ -50,18 +50,25 @@ InstructionSet tuned_instruction_set() {
   return chosen;
 }
 
+bool multiplies_pairs(Format format) {
+  return format == Format::kBFloat16 && tuned_instruction_set() == InstructionSet::kAvx512 &&
+         has_instructions_for(format);
+}
+
 bool leads_in_products(Format format) {
+  const bool has_the_best = format == Format::kFloat || multiplies_pairs(format);
   return has_tuned_kernels() &&
-         forced_choice().value_or(format == Format::kFloat ? is_amd()
-                                                           : !has_instructions_for(format));
+         forced_choice().value_or(has_the_best ? is_amd() : !has_instructions_for(format));
 }
 
 bool takes_product(Format format, int64_t height, int64_t depth, int64_t width) {
-  if (format != Format::kFloat) return leads_in_products(format);
   // Packing does not pay for a product with a vector.
   constexpr int64_t kThinnest = 8;
   constexpr int64_t kVocabulary = 30'000;
-  return has_tuned_kernels() && std::min(height, width) >= kThinnest &&
+  const bool is_thin = std::min(height, width) < kThinnest;
+  if (format != Format::kFloat)
+    return leads_in_products(format) && !(is_thin && multiplies_pairs(format));
+  return has_tuned_kernels() && !is_thin &&
          (leads_in_products(format) || std::max({height, depth, width}) >= kVocabulary);
 }
 

@@ -13,8 +13,11 @@ enum class InstructionSet : uint8_t { kNone, kAvx2, kAvx512 };
 InstructionSet tuned_instruction_set();
 inline bool has_tuned_kernels() { return tuned_instruction_set() != InstructionSet::kNone; }
 
-// Whether that build multiplies such matrices faster than libtorch does. It does not compete with
-// MKL on Intel's processors, nor with oneDNN where there are instructions for 16-bit floats.
+// Whether that build multiplies such numbers two at a time, and not widened.
+bool multiplies_pairs(Format format);
+
+// Whether it multiplies such matrices faster than libtorch does. It does not compete with MKL on
+// Intel's processors, nor with oneDNN where that has instructions that it lacks, such as AMX.
 // INSTEP_TUNED_KERNELS, as 1 or 0, gives the answer, so that any processor can test both ways.
 bool leads_in_products(Format format);
 
@@ -29,6 +32,6 @@ inline bool leads_in_layers(Format format) {
 bool takes_product(Format format, int64_t height, int64_t depth, int64_t width);
 
 // It sums a product's terms in blocks of at most this many.
-constexpr int64_t kMostBlockDepth = 256;
+inline int64_t most_block_depth(Format format) { return multiplies_pairs(format) ? 512 : 256; }
 
 }  // namespace instep

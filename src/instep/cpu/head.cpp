@@ -9,8 +9,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
+#include "instep/base/processor.h"
 #include "instep/cpu/channels.h"
 #include "instep/cpu/tuned/kernels.h"
+#include "instep/cpu/tuned/scratch.h"
 
 namespace instep::cpu {
 namespace {
@@ -37,7 +39,7 @@ struct Band {
   int64_t begin;
   int64_t end;
   Table rows;
-  Matrix floats;
+  Matrix logits;
 };
 
 // One result that is made from the logits' gradient.
@@ -59,9 +61,9 @@ class Gradient {
     const Matrices others(is_transposed ? other_.t() : other_);
     const Matrices results(is_transposed ? sums_.t() : sums_);
     const Selection chosen((sums_over_rows() ? others : results)[0], band.rows);
-    tuned::Product product{band.floats, others[0], *chosen};
+    tuned::Product product{band.logits, others[0], *chosen};
     if (sums_over_rows()) {
-      product = {band.floats.transposed(), *chosen, results[0], nullptr, band.begin > 0};
+      product = {band.logits.transposed(), *chosen, results[0], nullptr, band.begin > 0};
     } else if (std::ssize(band.rows) < band.end - band.begin) {
       sums_.slice(is_transposed ? 1 : 0, band.begin, band.end).zero_();
     }
@@ -78,11 +80,11 @@ class Gradient {
   }
 
   void add_rows(const Band& band, const ParallelFor& parallel_for) const {
-    const int64_t classes = band.floats.width();
+    const int64_t classes = band.logits.width();
     for (auto first = band.rows.begin(); first != band.rows.end();) {
       const auto end = std::lower_bound(first, band.rows.end(),
                                         tuned::round_up(*first + 1, Channels::kRowsInAStretch));
-      const Elements rows = band.floats.row(first - band.rows.begin());
+      const Elements rows = band.logits.row(first - band.rows.begin());
       const auto sums = Channels(parallel_for, end - first, classes, 1).sums({rows}, {rows});
       auto* const totals = sums_.data_ptr<double>();
       for (int64_t i = 0; i < classes; ++i) totals[i] += sums[i].plain;
@@ -96,17 +98,6 @@ class Gradient {
   // The result itself, unless that is too narrow to add to.
   at::Tensor sums_;
 };
-
-// As the replaced calls would have stored them.
-void round_to(Format format, float* floats, int64_t count) {
-  constexpr int64_t kStretch = 1024;
-  std::array<uint16_t, kStretch> memory;
-  const Elements narrow(memory.data(), format);
-  for (int64_t i = 0; narrow.is_narrow() && i < count; i += kStretch) {
-    narrow.write(floats + i, std::min(kStretch, count - i));
-    narrow.read(std::min(kStretch, count - i), floats + i);
-  }
-}
 
 // The inputs are the product's three, the labels, the gradient of the first result, and each
 // gradient's other operand. The results are each label's log-probability, the gradients, and room
@@ -134,25 +125,29 @@ void head(const Kernel& kernel) {
            (grads.defined() && !std::isfinite(hidden[row].sum(at::kFloat).item<float>()));
   };
 
-  const int64_t depth = tuned::Product::block_depth(hidden.size(0));
+  const Format format = format_of(hidden);
+  const int64_t depth = tuned::Product::block_depth(hidden.size(0), format);
   for (int64_t begin = 0; begin < hidden.size(0); begin += depth) {
     Band band{begin, std::min(begin + depth, hidden.size(0))};
     for (int64_t row = band.begin; row < band.end; ++row) {
-      if (counts(row)) band.rows.push_back(row);
+      // The sums' bits depend on which rows are paired.
+      const int64_t partner = multiplies_pairs(format) ? std::min(row ^ 1, band.end - 1) : row;
+      if (counts(row) || (partner != row && counts(partner))) band.rows.push_back(row);
     }
-    band.floats = room[0].with_rows(0, std::ssize(band.rows));
-    tuned::multiply({*Selection(left[0], band.rows), right[0], band.floats, floats(bias)},
+    band.logits = room[0].with_rows(0, std::ssize(band.rows));
+    tuned::multiply({*Selection(left[0], band.rows), right[0], band.logits, floats(bias)},
                     parallel_for);
-    parallel_for(band.floats.height(), kElementsForAThread / classes + 1,
+    parallel_for(band.logits.height(), kElementsForAThread / classes + 1,
                  [&](int64_t first, int64_t end) {
+                   const tuned::Scratch spare(band.logits.data.is_narrow() ? classes : 0);
                    for (int64_t i = first; i < end; ++i) {
                      const int64_t row = band.rows[i];
-                     auto* const logits = band.floats.row(i).as<float>();
-                     round_to(format_of(hidden), logits, classes);
+                     const Elements logits = band.logits.row(i);
+                     float* const grad = grads.defined() ? logits.staged_in(spare.data()) : nullptr;
                      picked[row] = tuned::kernels().label_log_probability(
-                         logits, classes, labels[row], grads.defined() ? floats(grads)[row] : 0,
-                         grads.defined() ? logits : nullptr);
-                     if (grads.defined()) round_to(format_of(hidden), logits, classes);
+                         logits.read(classes, spare.data()), classes, labels[row],
+                         grad ? floats(grads)[row] : 0, grad);
+                     if (grad) logits.write(grad, classes);
                    }
                  });
     for (const Gradient& gradient : gradients) gradient.add(band, parallel_for);

@@ -141,7 +141,7 @@ class Backward {
         output_grads_(Block::kMostQueries, attention.value.width()),
         query_grads_(Block::kMostQueries, attention.key.width()) {}
 
-  void run() {
+  INSTEP_SIMD void run() {
     key_grads_.clear();
     value_grads_.clear();
     for (const Head& head : attention_.heads) {
@@ -151,6 +151,7 @@ class Backward {
         differentiate_block(head);
       }
     }
+    rescale(key_grads_.row(0), attention_.scale, attention_.key.height() * key_grads_.stride());
     copy(key_grads_.whole(), attention_.key_grad);
     copy(value_grads_.whole(), attention_.value_grad);
   }
@@ -172,8 +173,8 @@ class Backward {
     find_shares();
     query_grads_.clear();
     if (head.mask_grad) std::fill_n(head.mask_grad + block_.first() * keys, height * keys, 0.F);
-    const Packed queries(block_.scaled_queries());
-    const Packed output_grads(output_grads_.top(height));
+    const Packed queries(block_.rows_of(head.query));
+    const Packed output_grads(block_.rows_of(head.output_grad));
     for (int64_t chunk = 0; chunk < keys; chunk += kKeysInAChunk) {
       Window all{.top = 0, .height = height};
       windows_.clear();
@@ -248,8 +249,8 @@ class Backward {
              {window.height, lanes_for(attention_.key), window.width()}, /*accumulates=*/true);
   }
 
-  // sums += pairs^T @ for_queries. A few keys at a time take only the queries that may see them.
-  void add_for_keys(const Window& all, const ScratchMatrix& pairs, const Packed& for_queries,
+  // sums += terms^T @ for_queries. A few keys at a time take only the queries that may see them.
+  void add_for_keys(const Window& all, const ScratchMatrix& terms, const Packed& for_queries,
                     const ScratchMatrix& sums) const {
     constexpr int64_t kKeys = 4 * kTileHeight;
     for (int64_t key = all.begin; key < all.end; key += kKeys) {
@@ -259,10 +260,10 @@ class Backward {
       const auto first = std::ranges::find_if(windows_, sees);
       if (first == windows_.end()) continue;
       const Window& last = *std::ranges::find_if(windows_ | std::views::reverse, sees);
-      multiply(strided(sums).from(key),
-               strided(pairs).from(first->top, key - all.begin).transposed(),
-               for_queries.from(first->top),
-               {std::min(kKeys, all.end - key), sums.stride(), last.top + last.height - first->top},
+      const int64_t top = first->top / 2 * 2;  // It must start a pair.
+      multiply(strided(sums).from(key), strided(terms).from(top, key - all.begin).transposed(),
+               for_queries.from(top),
+               {std::min(kKeys, all.end - key), sums.stride(), last.top + last.height - top},
                /*accumulates=*/true);
     }
   }

@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 // An attribute, not a flag, so that no inline function that other files share is built with it.
-#define INSTEP_SIMD [[gnu::target("avx512f,fma,f16c")]]
+#define INSTEP_SIMD [[gnu::target("avx512f,avx512bw,avx512bf16,fma,f16c")]]
 
 namespace instep::cpu::tuned::avx512 {
 
@@ -17,6 +17,22 @@ INSTEP_SIMD inline Floats load(const float* from) { return _mm512_loadu_ps(from)
 INSTEP_SIMD inline void store(float* to, Floats x) { _mm512_storeu_ps(to, x); }
 INSTEP_SIMD inline Floats splat(float x) { return _mm512_set1_ps(x); }
 INSTEP_SIMD inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+// Each lane of `a` and `b` is two bfloat16s. Only where multiplies_pairs() says so.
+INSTEP_SIMD inline Floats fma_of_pairs(Floats a, Floats b, Floats c) {
+  return _mm512_dpbf16_ps(c, reinterpret_cast<__m512bh>(a), reinterpret_cast<__m512bh>(b));
+}
+// As bfloat16s: all of `a`, and then all of `b`.
+INSTEP_SIMD inline Floats rounded_end_to_end(Floats a, Floats b) {
+  return reinterpret_cast<Floats>(_mm512_cvtne2ps_pbh(b, a));
+}
+// Likewise, with one of each in every lane.
+INSTEP_SIMD inline Floats rounded_in_pairs(Floats a, Floats b) {
+  const __m512i lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  const __m512i places =
+      _mm512_mullo_epi32(lanes, _mm512_set1_epi32(0x10001)) | _mm512_set1_epi32(kLanes << 16);
+  return reinterpret_cast<Floats>(
+      _mm512_permutexvar_epi16(places, reinterpret_cast<__m512i>(rounded_end_to_end(a, b))));
+}
 
 inline __mmask16 first_lanes(int64_t count) {
   return count >= kLanes ? kAllLanes : count <= 0 ? 0 : (1U << count) - 1;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "instep/base/octets.h"
+#include "instep/cpu/simd/pairs.h"
 
 namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET {
 namespace {
@@ -102,7 +103,21 @@ void pack(const Matrix& matrix, float* panels) {
 template void pack<kTileHeight>(const Matrix&, float*);
 template void pack<kTileWidth>(const Matrix&, float*);
 
+Packed::Packed(const Matrix& matrix, bool has_pairs)
+    : has_pairs_(has_pairs),
+      height_(divide_up(matrix.height(), has_pairs ? 2 : 1)),
+      memory_(Panels::floats_for(height_, matrix.width())) {
+  pack<kTileWidth>(has_pairs ? PairedRows(matrix).matrix() : matrix, memory_.data());
+}
+
 void multiply(Strided out, Strided left, Panels right, Sizes sizes, bool accumulates) {
+#ifdef INSTEP_AVX512
+  std::optional<PairedColumns> rounded;
+  if (right.has_pairs) {
+    left = rounded.emplace(left, sizes.height, sizes.depth).pairs();
+    sizes.depth = divide_up(sizes.depth, 2);
+  }
+#endif
   // So much of the right operand stays in the second cache.
   constexpr int64_t kFloatsAtOnce = 1 << 15;
   const int64_t width = round_up(divide_up(kFloatsAtOnce, sizes.depth), kTileWidth);
@@ -111,6 +126,7 @@ void multiply(Strided out, Strided left, Panels right, Sizes sizes, bool accumul
   strip.runs = {&run, 1};
   strip.step = left.step;
   strip.panel_stride = right.height * kTileWidth;
+  strip.has_pairs = right.has_pairs;
   strip.addend = accumulates ? Strip::Addend::kOut : Strip::Addend::kNothing;
   for (int64_t first = 0; first < sizes.width; first += width) {
     strip.width = std::min(width, sizes.width - first);

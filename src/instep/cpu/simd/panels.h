@@ -1,5 +1,6 @@
 #pragma once
 
+#include "instep/base/processor.h"
 #include "instep/cpu/simd/tile.h"
 #include "instep/cpu/tuned/scratch.h"
 
@@ -10,18 +11,6 @@ namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET {
 template <int64_t kWidth>
 void pack(const Matrix& matrix, float* panels);
 
-// Element (i, j) is at data[i * stride + j * step].
-struct Strided {
-  Strided from(int64_t row, int64_t column = 0) const {
-    return {data + row * stride + column * step, stride, step};
-  }
-  Strided transposed() const { return {data, step, stride}; }
-
-  float* data;
-  int64_t stride;
-  int64_t step = 1;
-};
-
 inline Strided strided(const ScratchMatrix& matrix) { return {matrix.row(0), matrix.stride()}; }
 
 // A right operand that has been packed.
@@ -31,28 +20,34 @@ struct Panels {
   }
 
   float* at(int64_t row, int64_t column) const {
-    return data + (column / kTileWidth * height + row) * kTileWidth + column % kTileWidth;
+    const int64_t own = has_pairs ? row / 2 : row;
+    return data + (column / kTileWidth * height + own) * kTileWidth + column % kTileWidth;
   }
-  // The column starts a panel.
-  Panels from(int64_t row, int64_t column = 0) const { return {at(row, column), height}; }
+  // The column starts a panel, and the row a pair.
+  Panels from(int64_t row, int64_t column = 0) const {
+    return {at(row, column), height, has_pairs};
+  }
 
   float* data;
+  // In floats.
   int64_t height;
+  // See pairs.h.
+  bool has_pairs = false;
 };
 
 // With their memory.
 class Packed {
  public:
-  explicit Packed(const Matrix& matrix)
-      : height_(matrix.height()), memory_(Panels::floats_for(height_, matrix.width())) {
-    pack<kTileWidth>(matrix, memory_.data());
-  }
+  explicit Packed(const Matrix& matrix) : Packed(matrix, multiplies_pairs(matrix.data.format())) {}
+  Packed(const Matrix& matrix, bool has_pairs);
 
+  bool has_pairs() const { return has_pairs_; }
   Panels from(int64_t row, int64_t column = 0) const {
-    return Panels{memory_.data(), height_}.from(row, column);
+    return Panels{memory_.data(), height_, has_pairs_}.from(row, column);
   }
 
  private:
+  bool has_pairs_;
   int64_t height_;
   Scratch memory_;
 };
@@ -64,7 +59,7 @@ struct Sizes {
 };
 
 // out = left @ right, or += if it accumulates, for operands that are in the cache. The rows of
-// `out` are contiguous.
+// `out` are contiguous. If `right` has pairs, `left` is rounded to bfloat16.
 void multiply(Strided out, Strided left, Panels right, Sizes sizes, bool accumulates = false);
 
 }  // namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET

@@ -4,6 +4,8 @@
 #include <optional>
 #include <utility>
 
+#include "instep/base/processor.h"
+#include "instep/cpu/simd/pairs.h"
 #include "instep/cpu/simd/panels.h"
 
 namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET {
@@ -21,7 +23,10 @@ bool has_runs_of(int64_t length, const std::vector<Run>& runs, int64_t total) {
 // A block of the left operand. Floats whose rows are mostly contiguous are read in place.
 class LeftBlock {
  public:
-  explicit LeftBlock(const Matrix& matrix) : matrix_(matrix), runs_(runs_of(matrix.columns)) {
+  LeftBlock(const Matrix& given, bool has_pairs)
+      : matrix_(has_pairs ? paired_.emplace(given.transposed()).matrix().transposed() : given),
+        runs_(runs_of(matrix_.columns)) {
+    const Matrix matrix = matrix_;
     if (!has_runs_of(kShortestRun, runs_, matrix.width())) {
       packed_.emplace(round_up(matrix.height(), kTileHeight) * matrix.width());
       pack<kTileHeight>(matrix.transposed(), packed_->data());
@@ -55,6 +60,7 @@ class LeftBlock {
   }
 
  private:
+  std::optional<PairedRows> paired_;
   Matrix matrix_;
   std::vector<Run> runs_;
   std::optional<Scratch> packed_;
@@ -67,11 +73,14 @@ Strip::Addend addend_of(const Product& product) {
   return product.is_bias_by_row ? Strip::Addend::kBiasByRow : Strip::Addend::kBiasByColumn;
 }
 
-void multiply_block(const LeftBlock& left, const Product& block, float* panels) {
-  pack<kTileWidth>(block.right, panels);
+// Unless `narrow` is null, each strip is also written there, while it is in the cache.
+void multiply_block(const LeftBlock& left, const Product& block, const Matrix* narrow) {
+  const Packed packed(block.right, multiplies_pairs(block.format()));
+  const Panels right = packed.from(0);
   Strip strip{.width = block.out.width(),
-              .right = panels,
-              .panel_stride = block.right.height() * kTileWidth,
+              .right = right.data,
+              .panel_stride = right.height * kTileWidth,
+              .has_pairs = right.has_pairs,
               .addend = addend_of(block),
               .bias = block.bias,
               .fetches = true};
@@ -80,25 +89,36 @@ void multiply_block(const LeftBlock& left, const Product& block, float* panels) 
     left.aim(strip, top);
     for (int64_t i = 0; i < strip.height; ++i) strip.out[i] = out + block.out.rows[top + i];
     if (strip.addend == Strip::Addend::kBiasByRow) strip.bias = block.bias + top;
+    for (int64_t i = 0; narrow && i < strip.height; ++i) {
+      const auto* const row = (narrow->row(top + i) + narrow->columns[0]).as<uint16_t>();
+      for (int64_t j = 0; j < strip.width; j += 2 * kLineFloats) __builtin_prefetch(row + j, 1);
+    }
     multiply(strip);
+    for (int64_t i = 0; narrow && i < strip.height; ++i)
+      (narrow->row(top + i) + narrow->columns[0]).write(strip.out[i], strip.width);
   }
 }
 
-// For a result of floats whose columns lie in those runs.
-void multiply_in_blocks(const Product& product, const std::vector<Run>& runs) {
+// For a result of floats whose columns lie in those runs. Unless `narrow` is null, it gets a copy.
+void multiply_in_blocks(const Product& product, const std::vector<Run>& runs,
+                        const Matrix* narrow = nullptr) {
   const int64_t height = block_size(product.out.height(), kMostRows, kTileHeight);
-  const int64_t depth = Product::block_depth(product.left.width());
-  const int64_t most_width = kBlockFloats / depth;
-  const Scratch panels(Panels::floats_for(depth, most_width));
+  const int64_t depth = Product::block_depth(product.left.width(), product.format());
+  const bool has_pairs = multiplies_pairs(product.format());
+  const int64_t most_width = kBlockFloats / (has_pairs ? depth / 2 : depth);
   for (int64_t top = 0; top < product.out.height(); top += height) {
     for (int64_t inner = 0; inner < product.left.width(); inner += depth) {
       const Product slab = product.with_rows(top, height).with_depth(inner, depth);
-      const LeftBlock left(slab.left);
+      const LeftBlock left(slab.left, has_pairs);
+      const bool finishes = narrow && inner + depth >= product.left.width();
       for (int64_t first = 0; const Run& run : runs) {
         const int64_t width = block_size(run.length, most_width, kTileWidth);
         for (int64_t done = 0; done < run.length; done += width) {
-          multiply_block(left, slab.with_columns(first + done, std::min(width, run.length - done)),
-                         panels.data());
+          const Product block = slab.with_columns(first + done, std::min(width, run.length - done));
+          const Matrix copied = finishes ? narrow->with_rows(top, block.out.height())
+                                               .with_columns(first + done, block.out.width())
+                                         : Matrix();
+          multiply_block(left, block, finishes ? &copied : nullptr);
         }
         first += run.length;
       }
@@ -112,16 +132,27 @@ void multiply_and_copy(const Product& product) {
   const int64_t width = block_size(product.out.width(), kWidestPart, kTileWidth);
   const int64_t most = std::clamp<int64_t>(kBlockFloats / width, kMostRows / 2, kMostRows);
   const int64_t height = block_size(product.out.height(), most, 4 * kTileHeight);
+  const bool is_by_strips = product.out.data.is_narrow() && is_contiguous(product.out.columns);
   const ScratchMatrix floats(height, width);
   for (int64_t top = 0; top < product.out.height(); top += height) {
     for (int64_t first = 0; first < product.out.width(); first += width) {
       Product part = product.with_rows(top, height).with_columns(first, width);
       const Matrix out = std::exchange(part.out, floats.like(part.out));
       if (part.accumulates) copy(out, part.out);
-      multiply_in_blocks(part, {{.length = out.width()}});
-      copy(part.out, out);
+      multiply_in_blocks(part, {{.length = out.width()}}, is_by_strips ? &out : nullptr);
+      if (!is_by_strips) copy(part.out, out);
     }
   }
+}
+
+// For a narrow result whose sums are one block, a strip's floats are all that there is room for.
+void multiply_strip_by_strip(const Product& product) {
+  const ScratchMatrix floats(kTileHeight, product.out.width());
+  Table rows(product.out.height());
+  for (size_t i = 0; i < rows.size(); ++i) rows[i] = floats.whole().rows[i % kTileHeight];
+  Product in_floats = product;
+  in_floats.out = {floats.row(0), rows, floats.whole().columns};
+  multiply_in_blocks(in_floats, {{.length = product.out.width()}}, &product.out);
 }
 
 void fill_with_bias(const Product& product) {
@@ -139,6 +170,9 @@ void multiply_product(const Product& product) {
   const std::vector<Run> runs = runs_of(product.out.columns);
   if (!product.out.data.is_narrow() && has_runs_of(8 * kTileWidth, runs, product.out.width()))
     return multiply_in_blocks(product, runs);
+  const bool is_one_block = product.left.width() <= most_block_depth(product.format());
+  if (product.out.data.is_narrow() && runs.size() == 1 && is_one_block && !product.accumulates)
+    return multiply_strip_by_strip(product);
   multiply_and_copy(product);
 }
 

@@ -37,8 +37,9 @@ void Block::start(const Head& head, int64_t first) {
   head_ = &head;
   first_ = first;
   height_ = std::min(kMostQueries, head.query.height() - first);
-  copy(rows_of(head.query), scaled_queries());
-  for (int64_t i = 0; i < height_; ++i)
+  copy(rows_of(head.query), queries_.top(height_));
+  // Scaled queries would be rounded again for pairs, so there the scores are scaled.
+  for (int64_t i = 0; i < height_ && !keys_.has_pairs(); ++i)
     rescale(queries_.row(i), attention_.scale, head.query.width());
 }
 
@@ -75,6 +76,7 @@ INSTEP_SIMD void Block::score(const Window& window, Strided scores) const {
   for (int64_t i = 0; i < window.height; ++i) {
     const Sight own = sight(window.top + i, chunk);
     float* const row = scores.from(i).data;
+    if (keys_.has_pairs()) rescale(row, attention_.scale, width);
     const int64_t begin = own.begin < own.end ? chunk + own.begin - window.begin : 0;
     const int64_t end = own.begin < own.end ? chunk + own.end - window.begin : 0;
     if (own.is_masked && begin < end) {

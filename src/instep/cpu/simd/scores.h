@@ -32,7 +32,6 @@ class Block {
   int64_t first() const { return first_; }
   int64_t height() const { return height_; }
   Matrix rows_of(const Matrix& matrix) const { return matrix.with_rows(first_, height_); }
-  Matrix scaled_queries() const { return queries_.top(height_); }
 
   // One strip of queries, from `top` on, in the chunk that starts at that key.
   Window window(int64_t top, int64_t chunk) const;

@@ -6,8 +6,10 @@
 namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET {
 namespace {
 
+using MultiplyAdd = Floats (*)(Floats, Floats, Floats);
+
 // Every loop over rows or vectors is unrolled, so that the sums stay in registers.
-template <int64_t kHeight, int64_t kVectors>
+template <int64_t kHeight, int64_t kVectors, MultiplyAdd kMultiplyAdd>
 class Tile {
  public:
   INSTEP_SIMD [[gnu::always_inline]] Tile(const Strip& strip, const float* panel) {
@@ -20,8 +22,8 @@ class Tile {
       for (int64_t at = run.offset; panel != end; panel += kTileWidth, at += step) {
 #pragma GCC unroll 24
         for (int64_t i = 0; i < kCount; ++i) {
-          sums_[i] = fma(splat(strip.left[i / kVectors][at]), load(panel + i % kVectors * kLanes),
-                         sums_[i]);
+          sums_[i] = kMultiplyAdd(splat(strip.left[i / kVectors][at]),
+                                  load(panel + i % kVectors * kLanes), sums_[i]);
         }
       }
     }
@@ -75,12 +77,12 @@ template <int64_t kHeight, int64_t kVectors>
 }
 
 // The tiles that start in the columns [begin, end).
-template <int64_t kHeight, int64_t kVectors>
+template <int64_t kHeight, int64_t kVectors, MultiplyAdd kMultiplyAdd>
 INSTEP_SIMD void multiply_tiles(const Strip& strip, int64_t begin, int64_t end) {
   const float* panel = strip.right + begin / kTileWidth * strip.panel_stride;
   for (int64_t first = begin; first < end; first += kTileWidth, panel += strip.panel_stride) {
     if (strip.fetches) prefetch<kHeight, kVectors>(strip, first);
-    Tile<kHeight, kVectors> tile(strip, panel);
+    Tile<kHeight, kVectors, kMultiplyAdd> tile(strip, panel);
     const int64_t width = std::min(kTileWidth, end - first);
     if (width == kVectors * kLanes) {
       tile.write(strip, first, kLanes);
@@ -90,14 +92,21 @@ INSTEP_SIMD void multiply_tiles(const Strip& strip, int64_t begin, int64_t end) 
   }
 }
 
+template <MultiplyAdd kMultiplyAdd>
 constexpr auto kBySize = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
-  return std::array{multiply_tiles<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+  return std::array{
+      multiply_tiles<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1, kMultiplyAdd>...};
 }(std::make_index_sequence<kTileHeight * kTileVectors>());
 
 }  // namespace
 
 void multiply(const Strip& strip) {
-  const auto* const by_vectors = &kBySize[(strip.height - 1) * kTileVectors];
+#ifdef INSTEP_AVX512
+  const auto& by_size = strip.has_pairs ? kBySize<fma_of_pairs> : kBySize<fma>;
+#else
+  const auto& by_size = kBySize<fma>;
+#endif
+  const auto* const by_vectors = &by_size[(strip.height - 1) * kTileVectors];
   const int64_t width = strip.width;
   const int64_t whole = width / kTileWidth * kTileWidth;
   if (whole > 0) by_vectors[kTileVectors - 1](strip, 0, whole);

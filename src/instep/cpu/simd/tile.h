@@ -31,6 +31,9 @@ struct Strip {
   const float* right;
   int64_t panel_stride;
 
+  // Whether each float of those is two bfloat16s. See pairs.h.
+  bool has_pairs = false;
+
   // Each row is contiguous.
   std::array<float*, kTileHeight> out;
   Addend addend;

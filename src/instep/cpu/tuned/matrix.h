@@ -38,6 +38,18 @@ struct Matrix {
   Offsets columns;
 };
 
+// Element (i, j) is at data[i * stride + j * step].
+struct Strided {
+  Strided from(int64_t row, int64_t column = 0) const {
+    return {data + row * stride + column * step, stride, step};
+  }
+  Strided transposed() const { return {data, step, stride}; }
+
+  float* data;
+  int64_t stride;
+  int64_t step = 1;
+};
+
 struct Axis {
   int64_t size = 1;
   int64_t stride = 0;

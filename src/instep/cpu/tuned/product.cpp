@@ -28,7 +28,9 @@ struct Units {
 }  // namespace
 
 // A strip of the left operand then stays in the first cache.
-int64_t Product::block_depth(int64_t depth) { return block_size(depth, kMostBlockDepth, 64); }
+int64_t Product::block_depth(int64_t depth, Format format) {
+  return block_size(depth, most_block_depth(format), 64);
+}
 
 Product Product::with_rows(int64_t first, int64_t most) const {
   Product part = *this;

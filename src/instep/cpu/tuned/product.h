@@ -11,7 +11,12 @@ namespace instep::cpu::tuned {
 // threads gives the same bits.
 struct Product {
   // The terms are summed in blocks of this many, and then the blocks one after another.
-  static int64_t block_depth(int64_t depth);
+  static int64_t block_depth(int64_t depth, Format format);
+
+  // The operands', or float32 if they differ.
+  Format format() const {
+    return left.data.format() == right.data.format() ? left.data.format() : Format::kFloat;
+  }
 
   Product with_rows(int64_t first, int64_t most) const;
   Product with_columns(int64_t first, int64_t most) const;

@@ -205,7 +205,8 @@ class Head {
       call.results.push_back(each.result);
       kernel.results.push_back(*flow_.types[each.result]);
     }
-    kernel.results.push_back({hlo::DType::kF32, {std::min(rows_, kMostBlockDepth), classes_}});
+    const int64_t band = most_block_depth(hlo::float_format(dtype_).value_or(Format::kFloat));
+    kernel.results.push_back({dtype_, {std::min(rows_, band), classes_}});
     hlo::Builder builder;
     hlo::Shape views;
     graph::Fragment fragment{.op = "instep::head"};
