@@ -38,10 +38,13 @@ function(instep_sources variable)
   set(${variable} ${sources} PARENT_SCOPE)
 endfunction()
 
+set(loop_options -fopenmp-simd -fno-math-errno -fno-semantic-interposition)
+
 # The layers that know nothing of PyTorch.
 instep_sources(xla_sources base pjrt hlo)
 add_library(instep_xla OBJECT ${xla_sources})
 target_include_directories(instep_xla PUBLIC src)
+target_compile_options(instep_xla PRIVATE ${loop_options})
 target_link_libraries(instep_xla PUBLIC xla::headers ${CMAKE_DL_LIBS})
 
 # All that needs no Python.
@@ -50,7 +53,6 @@ list(FILTER torch_sources EXCLUDE REGEX "/cpu/simd/[^/]+$")
 add_library(instep SHARED ${torch_sources})
 target_link_libraries(instep PUBLIC instep_xla instep::torch)
 set_target_properties(instep_xla instep PROPERTIES UNITY_BUILD ${INSTEP_UNITY} UNITY_BUILD_MODE GROUP)
-set(loop_options -fopenmp-simd -fno-math-errno -fno-semantic-interposition)
 target_compile_options(instep PRIVATE ${loop_options})
 target_precompile_headers(instep PRIVATE <ATen/core/Tensor.h> <torch/library.h>)
 

@@ -3,8 +3,23 @@
 #include <algorithm>
 
 #include "instep/base/octets.h"
+#include "instep/base/vectorized.h"
 
 namespace instep {
+namespace {
+
+// The compiler can give these two the widest vectors, which it cannot for float16.
+INSTEP_VECTORIZED void convert_run(const BFloat16Bits* from, float* to, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) to[i] = widened(from[i]);
+}
+
+INSTEP_VECTORIZED void convert_run(const float* from, BFloat16Bits* to, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) store_one(to + i, from[i]);
+}
+
+}  // namespace
 
 const float* Elements::read(int64_t count, float* spare) const {
   if (!is_narrow()) return as<float>();

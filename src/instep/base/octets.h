@@ -32,6 +32,43 @@ void with_pointer(Elements elements, Action action) {
   action(elements.as<float>());
 }
 
+inline float widened(float x) { return x; }
+inline float widened(BFloat16Bits x) {
+  return std::bit_cast<float>(static_cast<uint32_t>(x) << 16);
+}
+
+inline void store_one(float* to, float x) { *to = x; }
+inline void store_one(BFloat16Bits* to, float x) {
+  const auto bits = std::bit_cast<uint32_t>(x);
+  *to = static_cast<BFloat16Bits>(std::isnan(x) ? kBFloat16Nan
+                                                : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+#ifdef __x86_64__
+
+INSTEP_OCTETS inline float widened(HalfBits x) { return _cvtsh_ss(static_cast<uint16_t>(x)); }
+INSTEP_OCTETS inline void store_one(HalfBits* to, float x) {
+  *to = static_cast<HalfBits>(_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#else
+
+inline float widened(HalfBits x) { return std::bit_cast<__fp16>(x); }
+inline void store_one(HalfBits* to, float x) {
+  *to = std::bit_cast<HalfBits>(static_cast<__fp16>(x));
+}
+
+#endif
+
+template <class From, class To>
+INSTEP_OCTETS inline void convert_one(const From* from, To* to) {
+  if constexpr (std::is_same_v<From, To>) {
+    *to = *from;
+  } else {
+    store_one(to, widened(*from));
+  }
+}
+
 #ifdef __x86_64__
 
 INSTEP_OCTETS inline __m256 load_octet(const float* from) { return _mm256_loadu_ps(from); }
@@ -57,18 +94,6 @@ INSTEP_OCTETS inline void store_octet(BFloat16Bits* to, __m256 x) {
   _mm_storeu_si128(
       reinterpret_cast<__m128i*>(to),
       _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
-}
-
-template <class From, class To>
-INSTEP_OCTETS inline void convert_one(const From* from, To* to) {
-  if constexpr (std::is_same_v<From, To>) {
-    *to = *from;
-  } else {
-    const std::array<From, kOctet> given{*from};
-    std::array<To, kOctet> made;
-    store_octet(made.data(), load_octet(given.data()));
-    *to = made[0];
-  }
 }
 
 // The two do not overlap.
@@ -116,25 +141,6 @@ INSTEP_OCTETS inline void transpose_octets(const From* from, const int64_t* colu
 }
 
 #else
-
-inline float widened(float x) { return x; }
-inline float widened(HalfBits x) { return std::bit_cast<__fp16>(x); }
-inline float widened(BFloat16Bits x) {
-  return std::bit_cast<float>(static_cast<uint32_t>(x) << 16);
-}
-
-inline void store(float* to, float x) { *to = x; }
-inline void store(HalfBits* to, float x) { *to = std::bit_cast<HalfBits>(static_cast<__fp16>(x)); }
-inline void store(BFloat16Bits* to, float x) {
-  const auto bits = std::bit_cast<uint32_t>(x);
-  *to = static_cast<BFloat16Bits>(std::isnan(x) ? kBFloat16Nan
-                                                : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
-}
-
-template <class From, class To>
-inline void convert_one(const From* from, To* to) {
-  store(to, widened(*from));
-}
 
 template <class From, class To>
 inline void convert_run(const From* from, To* to, int64_t count) {

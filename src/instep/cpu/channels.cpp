@@ -1,6 +1,7 @@
 #include "instep/cpu/channels.h"
 
 #include <algorithm>
+#include <array>
 
 #include "instep/base/vectorized.h"
 #include "instep/cpu/staging.h"
@@ -25,14 +26,34 @@ struct BlendOfFloats {
 };
 
 INSTEP_VECTORIZED Sums<float> sum_run(Terms a, Terms b, int64_t count) {
-  float plain = 0;
-  float products = 0;
-#pragma omp simd reduction(+ : plain, products)
-  for (int64_t i = 0; i < count; ++i) {
-    plain += a.data[i] - *a.centers;
-    products += (a.data[i] - *a.centers) * (b.data[i] - *b.centers);
+  // A `reduction` clause would add up its lanes one after another.
+  constexpr int64_t kLanes = 16;
+  std::array<float, kLanes> plain{};
+  std::array<float, kLanes> products{};
+  const float a_center = *a.centers;
+  const float b_center = *b.centers;
+  int64_t first = 0;
+  for (; first + kLanes <= count; first += kLanes) {
+#pragma omp simd
+    for (int64_t i = 0; i < kLanes; ++i) {
+      plain[i] += a.data[first + i] - a_center;
+      products[i] += (a.data[first + i] - a_center) * (b.data[first + i] - b_center);
+    }
   }
-  return {plain, products};
+#pragma GCC unroll 4
+  for (int64_t half = kLanes / 2; half > 0; half /= 2) {
+#pragma omp simd
+    for (int64_t i = 0; i < half; ++i) {
+      plain[i] += plain[half + i];
+      products[i] += products[half + i];
+    }
+  }
+  Sums<float> sums{plain[0], products[0]};
+  for (int64_t i = first; i < count; ++i) {
+    sums.plain += a.data[i] - a_center;
+    sums.products += (a.data[i] - a_center) * (b.data[i] - b_center);
+  }
+  return sums;
 }
 
 // A few rows at once, which spares loads and stores of the sums.
