@@ -162,24 +162,6 @@ def kernels_on_parts():
     }
 
 
-def small_weights():
-    """The result and the gathers of layers whose weights are divided as FSDP divides them."""
-    x = counted(8, 12).sin()
-    weights = [counted(*shape).cos() for shape in ((16, 12), (16,), (4, 16), (4,))]
-
-    def layers(x, *weights):
-        return F.linear(F.linear(x, *weights[:2]), *weights[2:])
-
-    axes = [((0, 1), ()), ((0, 1),), ((), (0, 1)), ((0, 1),)]
-    divided = [marked(each, *own) for each, own in zip(weights, axes, strict=True)]
-    rows = marked(x.repeat(32, 1), (0, 1), ())
-
-    def step():
-        return spmd.mark(y := layers(rows, *divided), along((0, 1), ())) or y
-
-    return collectives_of(step), step().cpu()[:8], layers(x, *weights)
-
-
 def a_large_initialization():
     x = torch.empty(2048, 4096, device="xla")
     spmd.mark(x, along((0,), (1,)))
@@ -207,7 +189,6 @@ record(
         compiled_clones,
         a_refused_step_that_marks,
         kernels_on_parts,
-        small_weights,
         a_large_initialization,
         a_large_whole_tensor,
     ],

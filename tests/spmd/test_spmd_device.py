@@ -101,13 +101,6 @@ def test_no_kernel_has_an_operand_gathered(found):
     }
 
 
-@pytest.mark.cpu_only("other compilers merge gathers themselves")
-def test_small_weights_are_gathered_together(found):
-    collectives, ours, eagers = found("small_weights")
-    assert collectives == [("all_gather", 4 * (17 * 12 + 4 + 17 * 4), "instep::small_operands")]
-    torch.testing.assert_close(ours, eagers)
-
-
 def test_a_marked_weight_is_never_whole_while_it_is_initialized(found):
     assert found("a_large_initialization") == []
 

@@ -40,9 +40,6 @@ std::shared_ptr<const graph::Program> as_the_user_made_it(const graph::Step& ste
   if (!step.recorded) return step.program;
   auto program = std::make_shared<graph::Program>(*step.recorded);
   program->shardings = step.program->shardings;
-  // The other arrays may have other numbers there.
-  std::fill(program->shardings.begin() + std::ssize(program->inputs), program->shardings.end(),
-            hlo::Sharding::whole());
   return program;
 }
 

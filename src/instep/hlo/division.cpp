@@ -27,11 +27,6 @@ std::string factor_name(int64_t factor) {
                          : text("z_", factor - kLast);
 }
 
-const DeviceMesh* first_mesh(const Shardings& shardings) {
-  const auto divided = std::ranges::find_if_not(shardings, &Sharding::is_whole);
-  return divided == shardings.end() ? nullptr : (*divided)->mesh();
-}
-
 Value total_of(Value stacked) {
   // A flag says that a device's part went well.
   if (stacked.dtype() == DType::kBool) return reduce_min(stacked, {0});
@@ -122,12 +117,7 @@ int64_t Division::bytes_moved(const Shardings& wanted, int64_t axis, char letter
   return moved;
 }
 
-Division::Choice Division::choose(const Shardings& given) const {
-  if (first_mesh(given) == nullptr) return {};
-  const DeviceMesh& mesh = *first_mesh(given);
-  Shardings wanted = given;
-  std::ranges::replace_if(
-      wanted, [&](const Sharding* each) { return each->mesh() != &mesh; }, Sharding::whole());
+Division::Choice Division::choose(const DeviceMesh& mesh, const Shardings& wanted) const {
   Choice choice;
   const auto can_divide = [&](char letter, int64_t axis) {
     if (letter == kUndivided) return false;
@@ -157,23 +147,6 @@ Division::Choice Division::choose(const Shardings& given) const {
   return choice;
 }
 
-std::vector<Dims> Division::axes_of(size_t term, const Choice& choice) const {
-  std::vector<Dims> axes;
-  for (const char letter : terms_[term].letters)
-    axes.push_back(choice.contains(letter) ? choice.at(letter) : Dims());
-  return axes;
-}
-
-std::vector<size_t> Division::gathered_operands(const Shardings& wanted) const {
-  const Choice choice = choose(wanted);
-  std::vector<size_t> gathered;
-  for (size_t i = 0; i < operands_.size(); ++i) {
-    if (!wanted[i]->is_whole() && std::ranges::all_of(axes_of(i, choice), &Dims::empty))
-      gathered.push_back(i);
-  }
-  return gathered;
-}
-
 Values Division::call_with(const Values& operands, const std::vector<Type>& results) const {
   Attributes attributes = call_.attributes;
   for (auto& [name, attribute] : attributes) {
@@ -198,9 +171,13 @@ Values Division::emit_as_it_is() const {
   return call_with(operands_, results);
 }
 
-Values Division::emit(const Shardings& wanted) const {
-  const DeviceMesh* mesh = first_mesh(wanted);
-  const Choice choice = choose(wanted);
+Values Division::emit(const Shardings& given) const {
+  const auto divided = std::ranges::find_if_not(given, &Sharding::is_whole);
+  const DeviceMesh* mesh = divided == given.end() ? nullptr : (*divided)->mesh();
+  Shardings wanted = given;
+  std::ranges::replace_if(
+      wanted, [&](const Sharding* each) { return each->mesh() != mesh; }, Sharding::whole());
+  const Choice choice = mesh ? choose(*mesh, wanted) : Choice();
 
   // An addend and a partial sum are stacked, along a first dimension that the summed axes divide.
   Values operands;
@@ -212,7 +189,9 @@ Values Division::emit(const Shardings& wanted) const {
     const Term& term = terms_[i];
     // An addend is part of the first result.
     const std::string& kept = term.is_addend ? terms_[operands_.size()].letters : term.letters;
-    std::vector<Dims> axes = axes_of(i, choice);
+    std::vector<Dims> axes;
+    for (const char letter : term.letters)
+      axes.push_back(choice.contains(letter) ? choice.at(letter) : Dims());
     if (is_result(i)) parts.push_back(Sharding::on(mesh, axes)->part(term.type));
     Dims summed;
     for (const auto& [letter, own] : choice) {

@@ -29,8 +29,6 @@ class Division {
   // The call, on each device's part. `wanted` has the shardings of the operands and then of the
   // results, and it is divided so that the fewest bytes must move.
   Values emit(const Shardings& wanted) const;
-  // The operands that are divided in `wanted`, and that `emit` would then take whole.
-  std::vector<size_t> gathered_operands(const Shardings& wanted) const;
   // For where no partitioner will look.
   Values emit_as_it_is() const;
 
@@ -47,9 +45,7 @@ class Division {
   bool is_result(size_t term) const { return term >= operands_.size(); }
   Shape sizes_of(char letter) const;
   int64_t bytes_moved(const Shardings& wanted, int64_t axis, char letter) const;
-  // On the mesh of the first that is divided.
-  Choice choose(const Shardings& given) const;
-  std::vector<Dims> axes_of(size_t term, const Choice& choice) const;
+  Choice choose(const DeviceMesh& mesh, const Shardings& wanted) const;
   Values call_with(const Values& operands, const std::vector<Type>& results) const;
 
   const Instruction& call_;

@@ -76,7 +76,7 @@ int64_t Engine::build(Compiled& compiled, const graph::Program& program) {
 
 void Engine::partition_among(int devices, int hosts, graph::Oracle oracle) {
   target_ = target_.partitioned_among(devices, hosts);
-  partitioner_ = std::make_unique<Partitioner>(target_, std::move(oracle));
+  partitioner_ = std::make_unique<Partitioner>(devices, hosts, std::move(oracle));
 }
 
 void Engine::partition(graph::Step& step) {

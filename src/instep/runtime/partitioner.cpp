@@ -3,20 +3,8 @@
 #include <algorithm>
 
 #include "instep/graph/partition.h"
-#include "instep/graph/small_gathers.h"
 
 namespace instep::runtime {
-
-graph::Program Partitioner::partitioned(graph::Program program,
-                                        const hlo::Shardings& inputs) const {
-  graph::Propagation found = propagate(program, inputs, target_.partitions, oracle_);
-  if (!target_.merges_gathers) merge_small_gathers(program, found);
-  graph::Program made = graph::partitioned(program, found);
-  // Where every array is whole, each host can run it alone.
-  made.is_joint = target_.hosts > 1 && made.is_divided();
-  if (made.is_joint) made.hosts = hlo::dim_range(0, target_.hosts);
-  return made;
-}
 
 Partitioner::ProgramPtr Partitioner::partition(const ProgramPtr& program,
                                                const hlo::Shardings& inputs) {
@@ -43,19 +31,19 @@ Partitioner::ProgramPtr Partitioner::partition(const ProgramPtr& program,
     return true;
   });
   if (found == variants.end()) {
-    found = variants.insert(
-        found, {std::make_shared<const graph::Program>(partitioned(*program, inputs))});
+    graph::Program made = partitioned(*program, propagate(*program, inputs, devices_, oracle_));
+    // Where every array is whole, each host can run it alone.
+    made.is_joint = hosts_ > 1 && made.is_divided();
+    if (made.is_joint) made.hosts = hlo::dim_range(0, hosts_);
+    found = variants.insert(found, {std::make_shared<const graph::Program>(std::move(made))});
     for (const hlo::Sharding* each : inputs) found->was_free.push_back(each == nullptr);
   }
   ++found->runs;
-  const size_t added = found->program->lines.size() - program->lines.size();
-  if (program->check_count == 0 ||
-      std::ranges::equal(std::span(found->program->lines).subspan(added), program->lines))
-    return found->program;
+  if (program->check_count == 0 || found->program->lines == program->lines) return found->program;
   // A failed check must name this step's line. The report keeps the first step's, which are fuller.
   graph::Program own = *found->program;
-  for (size_t i = 0; i < program->lines.size(); ++i) {
-    if (program->lines[i]) own.lines[added + i] = program->lines[i];
+  for (size_t i = 0; i < own.lines.size(); ++i) {
+    if (program->lines[i]) own.lines[i] = program->lines[i];
   }
   return std::make_shared<const graph::Program>(std::move(own));
 }

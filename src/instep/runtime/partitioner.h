@@ -5,7 +5,6 @@
 #include <unordered_map>
 
 #include "instep/graph/propagation.h"
-#include "instep/target/target.h"
 
 namespace instep::runtime {
 
@@ -21,8 +20,8 @@ class Partitioner {
     int64_t runs = 0;
   };
 
-  Partitioner(const target::Target& target, graph::Oracle oracle)
-      : target_(target), oracle_(std::move(oracle)) {}
+  Partitioner(int devices, int hosts, graph::Oracle oracle)
+      : devices_(devices), hosts_(hosts), oracle_(std::move(oracle)) {}
 
   // `inputs` has null for one that may still be divided in any way.
   ProgramPtr partition(const ProgramPtr& program, const hlo::Shardings& inputs);
@@ -36,9 +35,8 @@ class Partitioner {
     std::vector<Record> variants;
   };
 
-  graph::Program partitioned(graph::Program program, const hlo::Shardings& inputs) const;
-
-  target::Target target_;
+  int devices_;
+  int hosts_;
   graph::Oracle oracle_;
   std::mutex mutex_;
   std::unordered_map<Key, Entry, KeyHash> entries_;

@@ -34,8 +34,6 @@ struct Target {
   bool seals_joint_programs = false;
   // Whether it computes while collectives travel, which it can only within one program.
   bool overlaps_collectives = false;
-  // Whether its compiler makes one gather of several small ones.
-  bool merges_gathers = true;
   // Whether bfloat16 travels and is summed as float32.
   bool widens_reductions = false;
   bool has_cudnn_attention = false;

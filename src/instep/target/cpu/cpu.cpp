@@ -61,7 +61,6 @@ const Target& cpu() {
                                   .has_long_products = true,
                                   .seals_results = true,
                                   .seals_joint_programs = true,
-                                  .merges_gathers = false,
                                   .widens_reductions = true,
                                   // Beyond this, its compile time grows faster than the program.
                                   .most_calls = 10'000,
