@@ -126,6 +126,7 @@ def test_bfloat16_strides_that_onednn_gets_wrong():
     cases = [
         case((2, 26, 4, 15), (1, 26, 1, 1), stride=(2, 1), dilation=(2, 1)),
         case((2, 26, 6, 15), (17, 26, 1, 1), stride=(1, 3), dilation=(2, 1)),
+        case((2, 32, 12, 10), (17, 32, 1, 1), stride=2, dilation=(1, 2)),
         case((2, 2, 4, 2), (32, 1, 2, 2), stride=(1, 2), groups=2),
     ]
     check(cases, torch.bfloat16)

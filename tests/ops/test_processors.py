@@ -23,20 +23,23 @@ import torch, torch.nn.functional as F, instep
 
 torch.manual_seed(0)
 shapes = (3, 16, 41, 45), (24, 16, 3, 3), (70, 45), (70,)
-x, filters, weight, bias = inputs = [torch.randn(s).to("xla").requires_grad_() for s in shapes]
+inputs = [torch.randn(s).to("xla", getattr(torch, sys.argv[2])).requires_grad_() for s in shapes]
+x, filters, weight, bias = inputs
 y = F.batch_norm(F.conv2d(x, filters, padding=1), None, None, training=True)
 y = F.gelu(F.linear(F.scaled_dot_product_attention(y, y, y), weight, bias)).log_softmax(-1)
 y.backward(y.detach())
 torch.optim.AdamW(inputs, fused=True).step()
 results = [y, *inputs, *(each.grad for each in inputs)]
-print(hashlib.sha256(b"".join(r.detach().cpu().numpy().tobytes() for r in results)).hexdigest())
+arrays = [r.detach().cpu().float().numpy() for r in results]
+print(hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest())
 """
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("when", ["never", "always"])
-def test_results_do_not_depend_on_the_number_of_cores(when):
+def test_results_do_not_depend_on_the_number_of_cores(when, dtype):
     one, two = (
-        Job(sys.executable, "-c", SAME_BITS, n, env=TUNED | {"INSTEP_COMPILE": when})
+        Job(sys.executable, "-c", SAME_BITS, n, dtype, env=TUNED | {"INSTEP_COMPILE": when})
         .succeed()
         .stdout
         for n in (1, 2)

@@ -8,7 +8,8 @@
 namespace instep {
 namespace {
 
-// The compiler can give these two the widest vectors, which it cannot for float16.
+// These two take the place of the template. The compiler can give them the widest vectors, which it
+// cannot for float16.
 INSTEP_VECTORIZED void convert_run(const BFloat16Bits* from, float* to, int64_t count) {
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) to[i] = widened(from[i]);

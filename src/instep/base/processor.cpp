@@ -52,13 +52,13 @@ InstructionSet tuned_instruction_set() {
 
 bool multiplies_pairs(Format format) {
   return format == Format::kBFloat16 && tuned_instruction_set() == InstructionSet::kAvx512 &&
-         has_instructions_for(format);
+         has_instructions_for(format) && forced_choice().value_or(is_amd());
 }
 
 bool leads_in_products(Format format) {
-  const bool has_the_best = format == Format::kFloat || multiplies_pairs(format);
+  const bool has_the_best = multiplies_pairs(format) || !has_instructions_for(format);
   return has_tuned_kernels() &&
-         forced_choice().value_or(has_the_best ? is_amd() : !has_instructions_for(format));
+         forced_choice().value_or(format == Format::kFloat ? is_amd() : has_the_best);
 }
 
 bool takes_product(Format format, int64_t height, int64_t depth, int64_t width) {

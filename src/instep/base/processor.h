@@ -13,7 +13,8 @@ enum class InstructionSet : uint8_t { kNone, kAvx2, kAvx512 };
 InstructionSet tuned_instruction_set();
 inline bool has_tuned_kernels() { return tuned_instruction_set() != InstructionSet::kNone; }
 
-// Whether that build multiplies such numbers two at a time, and not widened.
+// Whether that build multiplies such numbers two at a time, and not widened. That is known to pay
+// only on AMD's processors.
 bool multiplies_pairs(Format format);
 
 // Whether it multiplies such matrices faster than libtorch does. It does not compete with MKL on
@@ -21,8 +22,8 @@ bool multiplies_pairs(Format format);
 // INSTEP_TUNED_KERNELS, as 1 or 0, gives the answer, so that any processor can test both ways.
 bool leads_in_products(Format format);
 
-// Likewise for attention and convolution. On AMD, libtorch's are slower in 16 bits than ours are by
-// widening, even with those instructions.
+// Likewise for attention and convolution. On AMD, libtorch's are slower in 16 bits than ours, even
+// where ours only widen.
 inline bool leads_in_layers(Format format) {
   return leads_in_products(format) || leads_in_products(Format::kFloat);
 }

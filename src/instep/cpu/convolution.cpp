@@ -44,9 +44,10 @@ class Convolution {
 
  private:
   // Without instructions for 16-bit floats, libtorch also sums in 16 bits. With them, oneDNN gives
-  // wrong results and overruns its memory for some unequal strides.
-  static at::Tensor widened(const at::Tensor& x) {
-    return x.defined() && x.element_size() == 2 ? x.to(at::kFloat) : x;
+  // wrong results and overruns its memory for some strided windows.
+  at::Tensor widened(const at::Tensor& x) const {
+    const bool is_unsafe = !has_tuned_kernels() || std::ranges::max(stride_) > 1;
+    return x.defined() && x.element_size() == 2 && is_unsafe ? x.to(at::kFloat) : x;
   }
 
   at::Tensor forward(const at::Tensor& x, const at::Tensor& filter, const at::Tensor& bias) const {

@@ -14,7 +14,7 @@ bool suits_cpu_kernel(const Values& operands);
 // Likewise, for a kernel that takes only float32.
 bool suits_float32_kernel(const Values& operands);
 
-// Likewise, for one in cpu/simd, which widens 16-bit floats and takes no float64.
+// Likewise, for one in cpu/simd, which takes 16-bit floats too, but no float64.
 bool suits_tuned_kernel(const Values& operands);
 // Likewise, for one that widens them where the processor has those kernels.
 bool suits_widening_kernel(const Values& operands);

@@ -1,6 +1,6 @@
 #pragma once
 
-// AVX-512 can multiply two pairs of bfloat16s in the time of two floats. A pair is moved as one
+// Zen 5 can multiply two pairs of bfloat16s in the time of two floats. A pair is moved as one
 // float is, so the same panels and tiles serve, with half the depth.
 
 #include <optional>

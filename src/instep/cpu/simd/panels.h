@@ -59,7 +59,8 @@ struct Sizes {
 };
 
 // out = left @ right, or += if it accumulates, for operands that are in the cache. The rows of
-// `out` are contiguous. If `right` has pairs, `left` is rounded to bfloat16.
+// `out` are contiguous. If `right` has pairs, `left` is rounded to bfloat16, and an odd depth
+// also takes the next row of `right`, times zero.
 void multiply(Strided out, Strided left, Panels right, Sizes sizes, bool accumulates = false);
 
 }  // namespace instep::cpu::tuned::INSTEP_INSTRUCTION_SET

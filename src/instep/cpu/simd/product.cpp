@@ -145,7 +145,7 @@ void multiply_and_copy(const Product& product) {
   }
 }
 
-// For a narrow result whose sums are one block, a strip's floats are all that there is room for.
+// For a narrow result whose sums are one block, only one strip's floats are kept at a time.
 void multiply_strip_by_strip(const Product& product) {
   const ScratchMatrix floats(kTileHeight, product.out.width());
   Table rows(product.out.height());
