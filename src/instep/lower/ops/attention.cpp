@@ -67,13 +67,13 @@ bool suits_kernel(const Attention& a) {
 }
 
 Values call_attention_kernel(const std::string& name, const Attention& a, const Values& saved,
-                             std::vector<Type> results, const Dims& order) {
+                             const std::vector<Type>& results, const Dims& order) {
   Values operands{a.query, a.key, a.value, a.mask, a.scale, a.seeds, a.chance};
   operands.insert(operands.end(), saved.begin(), saved.end());
   const std::string rule =
       text("bh*,bh*,bh*,bh..,,bh,", saved.empty() ? "" : ",bh*,bh*,bh*", "->bh*,bh*,bh*,bh*");
   return call_cpu_kernel(
-      name, rule, operands, std::move(results),
+      name, rule, operands, results,
       {{"is_causal", int64_t{a.is_causal}}, {"is_pytorchs", int64_t{a.is_pytorchs}}}, order);
 }
 

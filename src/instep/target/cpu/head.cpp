@@ -205,7 +205,7 @@ class Head {
       call.results.push_back(each.result);
       kernel.results.push_back(*flow_.types[each.result]);
     }
-    const int64_t band = most_block_depth(hlo::float_format(dtype_).value());
+    const int64_t band = most_block_depth(hlo::float_format(dtype_).value_or(Format::kFloat));
     kernel.results.push_back({dtype_, {std::min(rows_, band), classes_}});
     hlo::Builder builder;
     hlo::Shape views;
