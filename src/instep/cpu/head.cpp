@@ -11,8 +11,8 @@
 
 #include "instep/base/processor.h"
 #include "instep/cpu/channels.h"
+#include "instep/cpu/staging.h"
 #include "instep/cpu/tuned/kernels.h"
-#include "instep/cpu/tuned/scratch.h"
 
 namespace instep::cpu {
 namespace {
@@ -139,15 +139,16 @@ void head(const Kernel& kernel) {
                     parallel_for);
     parallel_for(band.logits.height(), kElementsForAThread / classes + 1,
                  [&](int64_t first, int64_t end) {
-                   const tuned::Scratch spare(band.logits.data.is_narrow() ? classes : 0);
+                   const Stage logits(band.logits.data, classes);
                    for (int64_t i = first; i < end; ++i) {
                      const int64_t row = band.rows[i];
-                     const Elements logits = band.logits.row(i);
-                     float* const grad = grads.defined() ? logits.staged_in(spare.data()) : nullptr;
-                     picked[row] = tuned::kernels().label_log_probability(
-                         logits.read(classes, spare.data()), classes, labels[row],
-                         grad ? floats(grads)[row] : 0, grad);
-                     if (grad) logits.write(grad, classes);
+                     const int64_t start = band.logits.rows[i];
+                     const auto pick = [&](float* grad) {
+                       picked[row] = tuned::kernels().label_log_probability(
+                           logits.read(start, classes), classes, labels[row],
+                           grad ? floats(grads)[row] : 0, grad);
+                     };
+                     grads.defined() ? logits.write(start, classes, pick) : pick(nullptr);
                    }
                  });
     for (const Gradient& gradient : gradients) gradient.add(band, parallel_for);
