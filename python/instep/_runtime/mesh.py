@@ -94,9 +94,9 @@ class Mesh:
         return f"Mesh({', '.join(f'{name}={size}' for name, size in self.axes.items())})"
 
 
-def sizes_that_divide(count: int) -> str:
+def sizes_that_divide(count: int, most: int | None = None) -> str:
     """The sizes of an axis that would do, for a message."""
-    return ", ".join(str(size) for size in range(1, min(count, 64) + 1) if count % size == 0)
+    return ", ".join(str(size) for size in range(1, (most or count) + 1) if count % size == 0)
 
 
 def everyone() -> Group:

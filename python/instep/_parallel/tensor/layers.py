@@ -210,5 +210,5 @@ def check_divides(what: str, count: int, unit: str, group: Group) -> None:
     if count % group.size:
         raise ValueError(
             f"{what} has {count} {unit}, which do not divide among {group.size} replicas. "
-            f"Use a tensor size among {sizes_that_divide(count)}."
+            f"Use a tensor size among {sizes_that_divide(count, most=64)}."
         )
